@@ -1,0 +1,168 @@
+//! Turns a checked attribute into calls of the runtime.
+
+mod background;
+mod keys;
+mod read;
+mod write;
+
+#[cfg(test)]
+mod tests;
+
+use proc_macro2::{Delimiter, Group, Literal, Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{Expr, Result};
+
+use self::keys::Keys;
+pub(crate) use self::keys::key_macro;
+use crate::checks;
+use crate::duration::Jitter;
+use crate::options::{Attribute, Options, Setting};
+use crate::signature::Function;
+
+/// `quote!` whose locals the user's code can neither see nor shadow.
+macro_rules! hygienic {
+    ($($tokens:tt)*) => { quote::quote_spanned!(proc_macro2::Span::mixed_site()=> $($tokens)*) };
+}
+use hygienic;
+
+/// A span that errors point to, and that resolves names as `hygienic!` does.
+fn at(span: Span) -> Span {
+    Span::mixed_site().located_at(span)
+}
+
+pub(crate) fn attribute(attribute: Attribute, options: TokenStream, function: TokenStream) -> TokenStream {
+    try_attribute(attribute, options, function.clone()).unwrap_or_else(|error| {
+        // The function stays, so that its callers show no errors of their own.
+        let error = error.into_compile_error();
+        quote!(#error #function)
+    })
+}
+
+fn try_attribute(attribute: Attribute, options: TokenStream, function: TokenStream) -> Result<TokenStream> {
+    let options = Options::parse(attribute, options)?;
+    let function: Function = syn::parse2(function)?;
+    checks::check(attribute, &options, &function)?;
+    let expansion = Expansion { keys: Keys::of_function(&options, &function), options: &options, function: &function };
+    let statements = match attribute {
+        Attribute::Cacheable => expansion.cacheable(),
+        Attribute::Batch => expansion.batch(),
+        Attribute::Put => expansion.put(),
+        Attribute::Evict => expansion.evict(),
+    };
+    let (runtime, private) = (&expansion.keys.runtime, expansion.private(Span::call_site()));
+    Ok(function.with_body(quote!(use #runtime::__private as #private; #statements)))
+}
+
+/// The pieces that the four attributes share.
+struct Expansion<'a> {
+    options: &'a Options,
+    function: &'a Function,
+    keys: Keys<'a>,
+}
+
+impl Expansion<'_> {
+    fn private(&self, span: Span) -> TokenStream {
+        self.keys.private(span)
+    }
+
+    /// Binds `shape`, which knows whether the function returns a `Result` or an `Option`.
+    fn shape(&self) -> TokenStream {
+        let (private, output) = (self.private(Span::call_site()), &self.function.output);
+        hygienic!(let shape = #private::probe::<#output>().shape();)
+    }
+
+    /// Binds `site`, the function's identity, and `policy`, its options.
+    fn constants(&self) -> TokenStream {
+        let private = self.private(Span::call_site());
+        let base = self.options.base_policy.as_ref().map_or_else(|| quote!(#private::Policy::new()), operand);
+        let settings = self.options.policy.iter().map(|(name, setting)| {
+            let time = |time: &std::time::Duration| {
+                let millis = Literal::u128_unsuffixed(time.as_millis());
+                quote!(#private::millis(#millis))
+            };
+            match setting {
+                Setting::Time(value) => {
+                    let value = time(value);
+                    quote!(.#name(#value))
+                }
+                Setting::Never => quote!(.#name(#private::Policy::NEVER)),
+                Setting::Jitter(Jitter::Range(least, most)) => {
+                    let (least, most) = (time(least), time(most));
+                    quote!(.jitter(#least, #most))
+                }
+                Setting::Jitter(Jitter::Percent(percent)) => quote!(.jitter_percent(#percent)),
+                Setting::Flag(value) => quote!(.#name(#value)),
+                Setting::Number(value) => quote!(.#name(#value)),
+            }
+        });
+        let max_loads = self.options.max_loads.map(|limit| quote!(.max_loads(#limit)));
+        hygienic! {
+            let site = {
+                static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads;
+                &SITE
+            };
+            let policy = &const { #base #(#settings)* };
+        }
+    }
+
+    /// Which cache the call uses, if any.
+    fn target(&self) -> TokenStream {
+        let private = self.private(Span::call_site());
+        let cache = match &self.options.cache {
+            Some(cache) => {
+                let cache = operand(cache);
+                quote!(#private::Target::Explicit(&#cache))
+            }
+            None => quote!(#private::Target::Current),
+        };
+        let condition = self.options.condition.iter();
+        quote!(#cache #(.when(#condition))*)
+    }
+
+    /// Where a value that cannot be cached is reported.
+    fn output_span(&self) -> Span {
+        at(self.function.output.span())
+    }
+
+    /// The options that look at the loaded value, as method calls that give closures their types.
+    fn value_rules(&self) -> TokenStream {
+        let rule = |expression: &Expr| match expression {
+            Expr::Closure(closure) if self.options.background.is_some() && closure.capture.is_none() => {
+                quote!(move #closure)
+            }
+            _ => expression.to_token_stream(),
+        };
+        let ttl = self.options.ttl_of_value.iter().map(rule);
+        let unless = self.options.unless.iter().map(rule);
+        quote!(#(.ttl(#ttl))* #(.unless(#unless))*)
+    }
+
+    /// The user's statements as a future. The dead `return` fixes its type for `?` and coercions.
+    fn future(&self, prelude: &TokenStream, statements: TokenStream) -> TokenStream {
+        let mut body = Group::new(Delimiter::Brace, statements);
+        // In the user's own context, `unused_braces` would fire.
+        body.set_span(Span::call_site().located_at(self.function.body_span));
+        hygienic! {
+            async move {
+                if let ::core::option::Option::Some(output) = shape.no_output() { return output; }
+                #prelude
+                #body
+            }
+        }
+    }
+
+    /// Binds `body`. Pinned here, it is not copied into each future that it passes through.
+    fn pinned_body(&self) -> TokenStream {
+        let future = self.future(&TokenStream::new(), self.function.body.clone());
+        hygienic!(let body = ::core::pin::pin!(#future);)
+    }
+}
+
+/// An expression that can follow `&` or precede `.`.
+fn operand(expression: &Expr) -> TokenStream {
+    match expression {
+        Expr::Path(_) | Expr::Field(_) | Expr::Call(_) | Expr::MethodCall(_) => expression.to_token_stream(),
+        _ => quote_spanned!(at(expression.span())=> (#expression)),
+    }
+}

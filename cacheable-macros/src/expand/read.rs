@@ -1,0 +1,129 @@
+//! `#[cacheable]` and `#[cacheable_batch]`.
+
+use proc_macro2::{Span, TokenStream};
+use quote::{quote, quote_spanned};
+use syn::Type;
+use syn::ext::IdentExt;
+
+use super::{Expansion, at, hygienic};
+use crate::checks;
+
+impl Expansion<'_> {
+    pub(super) fn cacheable(&self) -> TokenStream {
+        let private = self.private(Span::call_site());
+        let (constants, shape, target) = (self.constants(), self.shape(), self.target());
+        let (argument_checks, option_checks) = (self.argument_checks(), self.option_checks());
+        let (key, tags, extras) = (self.keys.build(&self.options.keys[0]), self.tags(), self.extras());
+        let reader = quote_spanned!(self.output_span()=> shape.reader(site, policy));
+        let (permit, rules) = (self.permit(&hygienic!(call #extras)), self.value_rules());
+        let load = if self.options.background.is_some() {
+            let body = self.owned_body();
+            hygienic!(#body permit #rules.load_or_spawn(body).await)
+        } else {
+            let body = self.pinned_body();
+            hygienic!(#body permit #rules.load(body).await)
+        };
+        hygienic! {
+            #constants
+            #shape
+            #argument_checks
+            #option_checks
+            let call = match #reader.begin(#target, &#key, &#tags) {
+                #private::Begun::Hit(output) => return output,
+                #private::Begun::Miss(call) => call,
+            };
+            #permit
+            #load
+        }
+    }
+
+    pub(super) fn batch(&self) -> TokenStream {
+        let Some(each) = &self.options.each else { return TokenStream::new() };
+        let (item, list) = (&each.item, &each.list);
+        let (constants, shape, target) = (self.constants(), self.shape(), self.target());
+        let (key, tags, extras) = (self.keys.build(&self.options.keys[0]), self.tags(), self.extras());
+        let begin = quote_spanned!(self.output_span()=> shape.batch(site, policy, #target));
+        let (argument_checks, permit) = (self.argument_checks(), self.permit(&hygienic!(batch)));
+        let (rules, body) = (self.value_rules(), self.pinned_body());
+        let argument = self.function.argument(&list.unraw().to_string());
+        let narrow = match argument.and_then(|list| list.ty.as_ref()) {
+            Some(Type::Reference(reference)) => {
+                let owned = match &*reference.elem {
+                    Type::Slice(_) => quote!(::std::vec::Vec<_>),
+                    collection => quote!(#collection),
+                };
+                let mutability = &reference.mutability;
+                let target = &reference.elem;
+                hygienic! {
+                    let #mutability missing: #owned = permit.missing();
+                    let missing: &#mutability #target = &#mutability missing;
+                }
+            }
+            owned => hygienic!(let missing: #owned = permit.missing();),
+        };
+        // Assigning keeps a `mut` in the signature in use, where shadowing would not.
+        let rebind = (!argument.is_some_and(|list| list.is_mutable && !matches!(list.ty, Some(Type::Reference(_)))))
+            .then(|| quote!(let));
+        hygienic! {
+            #constants
+            #shape
+            #argument_checks
+            let mut batch = #begin;
+            for #item in #list.iter() {
+                batch.want(#item, &#key, &#tags) #extras;
+            }
+            #permit
+            #narrow
+            #rebind #list = missing;
+            #body
+            permit #rules.load(body).await
+        }
+    }
+
+    /// Returns the answer if the cache has one, and otherwise binds `permit`.
+    fn permit(&self, call: &TokenStream) -> TokenStream {
+        let private = self.private(Span::call_site());
+        let sheds = self.options.on_overload.is_some().then(|| quote!(.shedding()));
+        let shed = self.options.on_overload.as_ref().map(
+            |handler| hygienic!(#private::Looked::Shed(overloaded) => return shape.overloaded(overloaded, #handler),),
+        );
+        hygienic! {
+            let permit = match #call #sheds.lookup().await {
+                #private::Looked::Answer(output) => return output,
+                #private::Looked::Load(permit) => permit,
+                #shed
+            };
+        }
+    }
+
+    pub(super) fn tags(&self) -> TokenStream {
+        let tags = self.options.tags.iter().map(|tag| self.keys.build(tag));
+        quote!([#(#tags),*])
+    }
+
+    /// What only a miss needs.
+    fn extras(&self) -> TokenStream {
+        let options = [(quote!(filter), &self.options.filter), (quote!(queue), &self.options.queue)];
+        let calls = options.into_iter().filter_map(|(method, named)| {
+            let (name, argument) = named.as_ref().map(|named| (&named.name, self.keys.argument(named)))?;
+            Some(quote_spanned!(at(name.span())=> .#method(#name, &#argument)))
+        });
+        calls.collect()
+    }
+
+    fn argument_checks(&self) -> TokenStream {
+        let checks = checks::arguments_outside_key(self.options, self.function).into_iter().map(|argument| {
+            let (name, cfgs) = (&argument.name, &argument.cfgs);
+            let private = self.private(name.span());
+            quote_spanned!(at(name.span())=> #(#cfgs)* #private::argument(&#name).is_outside_key();)
+        });
+        checks.collect()
+    }
+
+    fn option_checks(&self) -> TokenStream {
+        let null_ttl = self.options.setting("null_ttl").map(|(name, _)| name.span());
+        let filter = self.options.filter.as_ref().map(|filter| filter.name.span());
+        let span = null_ttl.or(filter).into_iter();
+        span.map(|span| quote_spanned!(at(span)=> shape.returns_option();)).collect()
+    }
+}

@@ -1,0 +1,20 @@
+use quote::quote;
+
+use super::attribute;
+use crate::options::Attribute;
+
+#[test]
+fn the_headline_attribute_expands_as_recorded() {
+    let expansion = attribute(
+        Attribute::Cacheable,
+        quote!(key = "user:<id>", sync = true, null_ttl = "5m", jitter = "1..5m"),
+        quote! {
+            async fn find(&self, id: u64) -> Result<Option<User>, DbError> {
+                self.database.user(id).await
+            }
+        },
+    );
+    let expansion = prettyplease::unparse(&syn::parse2(expansion).unwrap());
+    assert!(expansion.lines().count() < 50);
+    assert_eq!(expansion, include_str!("find.expanded.txt"), "\n{expansion}");
+}

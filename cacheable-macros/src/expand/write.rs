@@ -1,0 +1,91 @@
+//! `#[cache_put]` and `#[cache_evict]`.
+
+use proc_macro2::{Span, TokenStream};
+use quote::{quote, quote_spanned};
+use syn::Ident;
+
+use super::{Expansion, at, hygienic};
+use crate::template::Template;
+use crate::tokens;
+
+/// Statements that record changes in `changes`: before the body, and once its result is known.
+#[derive(Default)]
+struct Changes {
+    before: TokenStream,
+    after: TokenStream,
+}
+
+impl Expansion<'_> {
+    pub(super) fn put(&self) -> TokenStream {
+        let (constants, key, tags) = (self.constants(), self.keys.build(&self.options.keys[0]), self.tags());
+        let put = quote_spanned!(self.output_span()=> shape.put(site, policy, #key, &#tags));
+        let rules = self.value_rules();
+        let write = self.write(Changes::default(), &hygienic!(let put = #put #rules;), &hygienic!(put));
+        hygienic!(#constants #write)
+    }
+
+    pub(super) fn evict(&self) -> TokenStream {
+        let mut changes = Changes::default();
+        let mut fragments = 0;
+        for (method, templates) in [(quote!(evict), &self.options.keys), (quote!(evict_tag), &self.options.tags)] {
+            for template in templates {
+                if self.uses_result(template) {
+                    let key = self.key_from_result(template, &mut changes.before, &mut fragments);
+                    changes.after.extend(hygienic!(changes.#method(#key);));
+                } else {
+                    let key = self.keys.build(template);
+                    changes.before.extend(hygienic!(changes.#method(#key);));
+                }
+            }
+        }
+        self.write(changes, &TokenStream::new(), &hygienic!(shape))
+    }
+
+    fn write(&self, mut changes: Changes, prepare: &TokenStream, runner: &TokenStream) -> TokenStream {
+        self.admit(&mut changes);
+        let Changes { before, after } = changes;
+        let (private, shape, target) = (self.private(Span::call_site()), self.shape(), self.target());
+        let mutable = (!before.is_empty()).then(|| quote!(mut));
+        let with_result = if after.is_empty() { quote!(|_, _| ()) } else { hygienic!(|result, changes| { #after }) };
+        let body = self.pinned_body();
+        hygienic! {
+            #shape
+            let #mutable changes = #private::Changes::new(#target);
+            #before
+            #prepare
+            #body
+            #runner.write(changes, body, #with_result).await
+        }
+    }
+
+    fn uses_result(&self, template: &Template) -> bool {
+        template.mentions("result") && self.function.argument("result").is_none()
+    }
+
+    /// The body may consume the arguments, so their parts of the key are written out before it.
+    fn key_from_result(&self, template: &Template, before: &mut TokenStream, fragments: &mut usize) -> TokenStream {
+        let private = self.private(Span::call_site());
+        self.keys.build_with(template, |placeholder| {
+            let write = self.keys.write(placeholder);
+            if placeholder.root == "result" {
+                return write;
+            }
+            *fragments += 1;
+            let fragment = Ident::new(&format!("fragment_{fragments}"), Span::mixed_site());
+            before.extend(hygienic!(let #fragment = { let mut key = #private::KeyBuilder::new(); #write key };));
+            hygienic!(key.append(&#fragment);)
+        })
+    }
+
+    fn admit(&self, changes: &mut Changes) {
+        let Some(admit) = &self.options.admit else { return };
+        let (name, member) = (&admit.name, self.keys.argument(admit));
+        let record = quote_spanned!(at(name.span())=> changes.admit(#name, &#member););
+        match tokens::find(&member, "result").filter(|_| self.function.argument("result").is_none()) {
+            // The user's `result` has its own hygiene, so it is bound to ours.
+            Some(result) if admit.argument.is_some() => changes.after.extend(hygienic!(let #result = result; #record)),
+            Some(_) => changes.after.extend(record),
+            None => changes.before.extend(record),
+        }
+    }
+}
