@@ -1,0 +1,116 @@
+//! What a call inherits from the futures around it, and the process's installed cache.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once, OnceLock};
+
+use foldhash::HashSet;
+use parking_lot::Mutex;
+use tokio::task::futures::TaskLocalFuture;
+
+use crate::backlog::Change;
+use crate::key::Key;
+use crate::observe::{Caller, Site};
+use crate::state::{Cache, State};
+
+pub(crate) static INSTALLED: OnceLock<Cache> = OnceLock::new();
+
+tokio::task_local! {
+    static CONTEXT: Context;
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Context {
+    pub cache: Option<Cache>,
+    pub held: Option<Arc<Held>>,
+    /// Inside `deferred`: the changes that wait for its end.
+    pub deferred: Option<Arc<Mutex<Vec<(Cache, Change)>>>>,
+    pub caller: Option<Arc<Caller>>,
+    pub errand: Option<Arc<Errand>>,
+}
+
+/// What an enclosing body holds. A call inside it that waited for any of this would wait for itself.
+pub(crate) struct Held {
+    pub cache: Cache,
+    pub keys: HashSet<Key>,
+    /// The function whose `max_loads` slot it has.
+    pub slot_of: Option<&'static Site>,
+    pub has_unlocked_slot: bool,
+    pub outer: Option<Arc<Held>>,
+}
+
+/// A call made by a `Loader`. It waits for other processes, and takes no old value for an answer.
+#[derive(Default)]
+pub(crate) struct Errand {
+    /// Reload even an entry that is fresh.
+    pub is_forced: bool,
+    pub has_loaded: AtomicBool,
+}
+
+impl Errand {
+    pub fn note_load(&self) {
+        self.has_loaded.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Context {
+    pub fn current() -> Self {
+        CONTEXT.try_with(Self::clone).unwrap_or_default()
+    }
+
+    pub fn around<F: Future>(self, future: F) -> TaskLocalFuture<Self, F> {
+        CONTEXT.scope(self, future)
+    }
+
+    pub fn holds(&self, state: &State, test: impl Fn(&Held) -> bool) -> bool {
+        let mut enclosing = std::iter::successors(self.held.as_deref(), |held| held.outer.as_deref());
+        enclosing.any(|held| std::ptr::eq(&*held.cache.state, state) && test(held))
+    }
+
+    /// Whether a read of this key runs straight through.
+    #[inline]
+    pub fn bypasses(&self, state: &State, key: &Key) -> bool {
+        self.deferred.is_some() || (self.held.is_some() && self.holds(state, |held| held.keys.contains(key)))
+    }
+}
+
+/// Which cache a call uses.
+#[derive(Clone, Copy)]
+#[doc(hidden)]
+pub enum Target<'a> {
+    Current,
+    Explicit(&'a Cache),
+    Nothing,
+}
+
+#[doc(hidden)]
+impl Target<'_> {
+    #[inline]
+    pub fn when(self, condition: bool) -> Self {
+        if condition { self } else { Self::Nothing }
+    }
+
+    /// Lends the cache, since counting a reference to it would cost more than a local hit does.
+    #[inline]
+    pub(crate) fn with<T>(self, act: impl Fn(&Cache, Option<&Context>) -> Option<T>) -> Option<T> {
+        let resolve = |context: Option<&Context>| {
+            let cache = match self {
+                Self::Current => context.and_then(|context| context.cache.as_ref()).or(INSTALLED.get())?,
+                Self::Explicit(cache) => cache,
+                Self::Nothing => return None,
+            };
+            act(cache, context)
+        };
+        CONTEXT.try_with(|context| resolve(Some(context))).unwrap_or_else(|_| resolve(None))
+    }
+
+    pub(crate) fn cache(self) -> Option<Cache> {
+        let cache = self.with(|cache, _| Some(cache.clone()));
+        if cache.is_none() && matches!(self, Self::Current) {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                tracing::warn!("no cache is installed, so annotated functions just run: call `Cache::install`")
+            });
+        }
+        cache
+    }
+}

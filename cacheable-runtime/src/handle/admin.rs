@@ -1,0 +1,105 @@
+//! What `cacheable-cli` needs beyond the public API. It may change in any release.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::FilterHandle;
+pub use super::settings::duration as parse_duration;
+use crate::codec::{Codec, Header};
+use crate::error::Error;
+use crate::filter::{Filter, LiveFilter};
+use crate::key::{Key, check_name};
+pub use crate::observe::{Report, rank};
+use crate::redis::{Board, Part, Redis};
+pub use crate::redis::{Finding, Severity};
+use crate::state::Cache;
+
+/// What Redis holds for a key. A time of `Duration::MAX` is no expiry.
+pub struct Inspection<T> {
+    pub primary: Option<(Result<Content<T>, String>, Duration)>,
+    pub backup: Option<(Result<Content<T>, String>, Duration)>,
+    /// The lock's token, or `resting`.
+    pub lock: Option<(String, Duration)>,
+}
+
+pub struct Content<T> {
+    /// `None` for a stored absence.
+    pub value: Option<T>,
+    pub codec: Codec,
+    pub version: u32,
+    pub tags: usize,
+    pub bytes: usize,
+    /// Milliseconds since 1970 on Redis's clock.
+    pub written_at: u64,
+}
+
+/// A key as an operator sees it in Redis, with its escapes in place.
+pub fn key(text: &str) -> Key {
+    Key::verbatim(text)
+}
+
+fn redis(cache: &Cache) -> Result<&Redis, Error> {
+    cache.state.redis.as_deref().ok_or_else(|| Error::setting("in_memory", "there is no Redis to look at"))
+}
+
+pub fn prefix(cache: &Cache) -> Result<&str, Error> {
+    Ok(redis(cache)?.prefix())
+}
+
+pub async fn inspect<T: DeserializeOwned>(cache: &Cache, key: &Key) -> Result<Inspection<T>, Error> {
+    let redis = redis(cache)?;
+    let read = async |part| Ok::<_, Error>(redis.get(key, part).await?.zip(redis.time_left(key, part).await?));
+    let decode = |(bytes, left): (Vec<u8>, Duration)| (content(&bytes), left);
+    Ok(Inspection {
+        primary: read(Part::Primary).await?.map(decode),
+        backup: read(Part::Backup).await?.map(decode),
+        lock: read(Part::Lock).await?.map(|(token, left)| (String::from_utf8_lossy(&token).into_owned(), left)),
+    })
+}
+
+fn content<T: DeserializeOwned>(bytes: &[u8]) -> Result<Content<T>, String> {
+    let (header, payload) =
+        Header::decode(bytes).ok_or_else(|| format!("{} bytes that are not an entry", bytes.len()))?;
+    Ok(Content {
+        value: (!header.is_absent)
+            .then(|| header.codec.decode(payload))
+            .transpose()
+            .map_err(|error| format!("does not decode: {error}"))?,
+        codec: header.codec,
+        version: header.version,
+        tags: header.tag_tokens.len(),
+        bytes: bytes.len(),
+        written_at: header.written_at,
+    })
+}
+
+/// The latest report of each process that has a monitor, by its cache's id.
+pub async fn reports(cache: &Cache) -> Result<Vec<(String, Report)>, Error> {
+    let notes = redis(cache)?.read_board(Board::Reports, "").await?.map(|(_, notes)| notes).unwrap_or_default();
+    Ok(notes.into_iter().filter_map(|note| Some((note.field, serde_json::from_str(&note.text).ok()?))).collect())
+}
+
+/// The filter of this name in Redis, of whichever kind has been built. Its size is read from there.
+pub async fn filter(cache: &Cache, name: &str) -> Result<Option<(&'static str, FilterHandle)>, Error> {
+    check_name("filter", name)?;
+    for (kind, spec) in [("bloom", Filter::bloom(name, 1, 0.01)), ("bitmap", Filter::bitmap(name))] {
+        let handle = FilterHandle { cache: cache.clone(), filter: Arc::new(LiveFilter::new(spec)) };
+        let status = handle.status().await?;
+        if status.is_ready || !status.age.is_zero() {
+            return Ok(Some((kind, handle)));
+        }
+    }
+    Ok(None)
+}
+
+/// Adds to a filter that the cache was not built with, without the replay of `FilterHandle::add`.
+pub async fn add_member(filter: &FilterHandle, member: &str) -> Result<(), Error> {
+    let member = filter.text(member)?;
+    Ok(filter.filter.change(Some(redis(&filter.cache)?), &member, true).await?)
+}
+
+pub async fn diagnose(cache: &Cache) -> Result<Vec<Finding>, Error> {
+    Ok(redis(cache)?.diagnose().await)
+}

@@ -1,0 +1,267 @@
+//! Setting a cache up.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::codec::Codec;
+use crate::error::Error;
+use crate::filter::{Filter, Filters};
+use crate::key::{Key, check_name};
+use crate::observe::{Monitor, Watch};
+use crate::policy::Policy;
+use crate::redis::{Access, Listener, Location, Redis, RedisSettings};
+use crate::state::{Cache, State, Tuning};
+use crate::tasks::Tasks;
+
+/// Makes a [`Cache`]. Say where it lives, with [`redis`](Self::redis) or one of its kin, or with
+/// [`in_memory`](Self::in_memory). A later call of any method overrides an earlier one, except that
+/// filters add up.
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    store: Option<Store>,
+    access: Access,
+    prefix: String,
+    redis_timeout: Duration,
+    tuning: Tuning,
+    filters: Vec<Filter>,
+    pub(super) monitor: Option<Monitor>,
+}
+
+#[derive(Clone)]
+enum Store {
+    Memory,
+    Redis(Location),
+}
+
+impl Builder {
+    pub(super) fn new() -> Self {
+        Self {
+            store: None,
+            access: Access::default(),
+            prefix: "cache".to_owned(),
+            redis_timeout: Duration::from_millis(250),
+            filters: Vec::new(),
+            monitor: None,
+            tuning: Tuning {
+                default_ttl: Duration::from_secs(30 * 60),
+                lease: Duration::from_secs(3),
+                max_hold: Duration::from_secs(60),
+                max_unlocked_loads: 32,
+                local_capacity: 64 << 20,
+                codec: Codec::default(),
+                audit: 0.0,
+                hot_rate: 100,
+                on_failed_eviction: None,
+            },
+        }
+    }
+
+    /// One process and no server. Entries share `local_capacity`.
+    pub fn in_memory(self) -> Self {
+        Self { store: Some(Store::Memory), ..self }
+    }
+
+    /// One server: `redis://user:password@host:6379/0`, `rediss://…` with the `tls` feature, or
+    /// `unix:///path?user=…&pass=…`.
+    pub fn redis(self, url: impl Into<String>) -> Self {
+        self.at(Location::Url(url.into()))
+    }
+
+    /// One server, as an application's pool describes it. The pool's own size and time-outs do not apply,
+    /// because the cache shares one connection.
+    pub fn redis_config(self, config: deadpool_redis::Config) -> Self {
+        self.at(Location::Pool(config))
+    }
+
+    /// A Cluster, by any of its nodes. The first URL's credentials and scheme apply to all.
+    pub fn redis_cluster(self, urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.at(Location::Cluster(urls.into_iter().map(Into::into).collect()))
+    }
+
+    /// The primary that these sentinels know by `name`. The first URL's credentials, scheme and database
+    /// apply to the primary too.
+    pub fn redis_sentinel(self, urls: impl IntoIterator<Item = impl Into<String>>, name: impl Into<String>) -> Self {
+        self.at(Location::Sentinel(urls.into_iter().map(Into::into).collect(), name.into()))
+    }
+
+    fn at(self, location: Location) -> Self {
+        Self { store: Some(Store::Redis(location)), ..self }
+    }
+
+    /// Credentials for the data servers in place of the URL's, without escaping. An empty user is Redis's
+    /// default one. Sentinels keep those of their URLs.
+    pub fn credentials(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        self.access.credentials = Some((Some(user.into()).filter(|user| !user.is_empty()), password.into()));
+        self
+    }
+
+    /// Trusts these PEM certificates instead of the system's.
+    #[cfg(feature = "tls")]
+    pub fn root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.access.root_certificate = Some(pem.into());
+        self
+    }
+
+    /// What every Redis key starts with, before a `:`. `cache` by default.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        let prefix = prefix.into().trim().trim_end_matches(':').to_owned();
+        Self { prefix, ..self }
+    }
+
+    /// Adds a filter.
+    pub fn filter(mut self, filter: Filter) -> Self {
+        self.filters.push(filter);
+        self
+    }
+
+    /// The `ttl` of functions that state none. 30 minutes by default.
+    pub fn default_ttl(mut self, ttl: Duration) -> Self {
+        self.tuning.default_ttl = ttl;
+        self
+    }
+
+    /// How long a lock outlives its process. 3 s by default.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.tuning.lease = lease;
+        self
+    }
+
+    /// How long one load may keep its key locked. 60 s by default.
+    pub fn max_hold(mut self, max_hold: Duration) -> Self {
+        self.tuning.max_hold = max_hold;
+        self
+    }
+
+    /// The deadline of each call to Redis. 250 ms by default.
+    pub fn redis_timeout(self, redis_timeout: Duration) -> Self {
+        Self { redis_timeout, ..self }
+    }
+
+    /// How many bodies may run at once because waiting or Redis failed. 32 by default.
+    pub fn max_unlocked_loads(mut self, limit: usize) -> Self {
+        self.tuning.max_unlocked_loads = limit;
+        self
+    }
+
+    /// The bytes that entries may take in this process. 64 MiB by default.
+    pub fn local_capacity(mut self, bytes: u64) -> Self {
+        self.tuning.local_capacity = bytes;
+        self
+    }
+
+    /// How values are written. MessagePack by default.
+    pub fn codec(mut self, codec: Codec) -> Self {
+        self.tuning.codec = codec;
+        self
+    }
+
+    /// The share of hits, from 0 to 1, that also run the body to find forgotten evictions. None by default.
+    pub fn audit(mut self, share: f64) -> Self {
+        self.tuning.audit = share;
+        self
+    }
+
+    /// The hits a second, in one process, that make a key hot for `hot_ttl`. 100 by default.
+    pub fn hot_rate(mut self, hits_per_second: u32) -> Self {
+        self.tuning.hot_rate = hits_per_second;
+        self
+    }
+
+    /// Watches the traffic. Off by default.
+    pub fn monitor(self, monitor: Monitor) -> Self {
+        Self { monitor: Some(monitor), ..self }
+    }
+
+    /// Called with the key or tag of each eviction that Redis did not confirm. The eviction is queued and
+    /// replayed, and until then other processes can read the old value. The hook must not block.
+    pub fn on_failed_eviction(mut self, hook: impl Fn(&Key, &Error) + Send + Sync + 'static) -> Self {
+        self.tuning.on_failed_eviction = Some(Arc::new(hook));
+        self
+    }
+
+    /// Connects, and starts the cache's tasks.
+    ///
+    /// # Errors
+    /// If a setting is wrong, or Redis refuses the credentials. If Redis is merely unreachable, the cache
+    /// logs a warning and starts degraded.
+    pub async fn build(self) -> Result<Cache, Error> {
+        self.validate()?;
+        let (filters, tasks) = (Filters::new(self.filters)?, Tasks::new());
+        // Stops what connecting has started, if it fails or is cancelled.
+        let failure = tasks.stop_on_drop();
+        let redis = match &self.store {
+            Some(Store::Redis(location)) => {
+                let settings = RedisSettings {
+                    location,
+                    access: self.access,
+                    prefix: &self.prefix,
+                    timeout: self.redis_timeout,
+                    lease: self.tuning.lease,
+                };
+                Some(Redis::connect(settings, &tasks).await?)
+            }
+            _ => None,
+        };
+        let state = Arc::new(State::new(self.tuning, redis, filters, Watch::new(self.monitor), tasks));
+        failure.disarm();
+        if let Some(redis) = &state.redis {
+            let listener: Arc<dyn Listener> = state.local.clone();
+            redis.subscribe(Arc::downgrade(&listener)).await;
+        }
+        state.keep_filters();
+        state.start_monitor();
+        #[cfg(feature = "metrics")]
+        state.export_metrics(self.prefix);
+        Ok(Cache { state })
+    }
+
+    pub(crate) fn isolated(self) -> Cache {
+        Cache { state: Arc::new(State::new(self.tuning, None, Filters::default(), Watch::new(None), Tasks::new())) }
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        const DAY: Duration = Duration::from_secs(24 * 3600);
+        let tuning = &self.tuning;
+        let rules = [
+            (
+                "redis",
+                self.store.is_some(),
+                "say where the cache lives: call `redis`, `redis_cluster`, `redis_sentinel` or `in_memory`",
+            ),
+            (
+                "default_ttl",
+                (Duration::from_millis(1)..=Policy::NEVER).contains(&tuning.default_ttl),
+                "must be 1 ms or more",
+            ),
+            ("lease", (Duration::from_millis(50)..=DAY).contains(&tuning.lease), "must be from 50 ms to a day"),
+            ("max_hold", (tuning.lease..=DAY).contains(&tuning.max_hold), "must be from `lease` to a day"),
+            (
+                "redis_timeout",
+                (Duration::from_millis(1)..=DAY).contains(&self.redis_timeout),
+                "must be from 1 ms to a day",
+            ),
+            ("max_unlocked_loads", (1..=1_000_000).contains(&tuning.max_unlocked_loads), "must be from 1 to 1,000,000"),
+            (
+                "local_capacity",
+                (16 << 10..=1 << 50).contains(&tuning.local_capacity),
+                "is in bytes, and must be from 16 KiB to 1 PiB",
+            ),
+            ("audit", (0.0..=1.0).contains(&tuning.audit), "must be from 0 to 1, like 0.01"),
+            ("hot_rate", tuning.hot_rate > 0, "must be above zero"),
+            ("build", tokio::runtime::Handle::try_current().is_ok(), "must be called inside a Tokio runtime"),
+        ];
+        if let Some((setting, _, problem)) = rules.into_iter().find(|(_, holds, _)| !holds) {
+            return Err(Error::setting(setting, problem));
+        }
+        check_name("prefix", &self.prefix)?;
+        self.monitor.as_ref().map_or(Ok(()), Monitor::validate)
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Builder").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,211 @@
+//! The public methods of [`Cache`].
+
+use std::fmt::{self, Display};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Builder, Callers, FilterHandle};
+use crate::backlog::Change;
+use crate::context::{Context, INSTALLED, Target};
+use crate::error::{Error, ErrorKind};
+use crate::key::Key;
+use crate::observe::{Site, Stats, Traffic};
+use crate::policy::Policy;
+use crate::read::{Begun, Looked};
+use crate::redis::Removal;
+use crate::refresh::Loader;
+use crate::shape::{ResultOption, Shape};
+use crate::state::Cache;
+
+/// Setting up.
+impl Cache {
+    /// Starts to describe a cache.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    /// An empty in-memory cache with the default settings, for one test to use through [`scope`](Self::scope).
+    pub fn isolated() -> Self {
+        Builder::new().isolated()
+    }
+
+    /// Makes this the cache of every annotated function in the process.
+    ///
+    /// # Errors
+    /// If a cache has been installed already.
+    pub fn install(&self) -> Result<(), Error> {
+        INSTALLED
+            .set(self.clone())
+            .map_err(|_| Error::new(ErrorKind::AlreadyInstalled, "a cache is installed already; in tests, use `scope`"))
+    }
+
+    /// The cache that an annotated function would use here: that of the enclosing `scope`, or else the
+    /// installed one.
+    pub fn current() -> Option<Self> {
+        Target::Current.with(|cache, _| Some(cache.clone()))
+    }
+
+    /// Runs the future with this cache in place of the installed one. It does not reach spawned tasks.
+    pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        let (cache, future) = (Some(self.clone()), Box::pin(future));
+        async move { Context { cache, ..Context::current() }.around(future).await }
+    }
+
+    /// Delivers pending evictions, frees this process's locks and stops the tasks. Later calls run as if
+    /// Redis were down.
+    ///
+    /// # Errors
+    /// If Redis took nothing for 2 s. [`Error::undelivered`] then lists what it never received.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        self.state.shut_down().await
+    }
+}
+
+/// Reading and keeping warm.
+impl Cache {
+    /// The read path without the attribute. It shares entries with functions that return `T` or `Option<T>`.
+    ///
+    /// # Errors
+    /// Only the loader's own.
+    pub async fn get_or_load<T, E, Load>(
+        &self,
+        key: impl Into<Key>,
+        policy: &Policy,
+        loader: impl FnOnce() -> Load,
+    ) -> Result<Option<T>, E>
+    where
+        T: Serialize + DeserializeOwned + Clone + Send + Sync + 'static,
+        Load: Future<Output = Result<Option<T>, E>>,
+    {
+        static SITE: Site = Site::new(|| "get_or_load");
+        let call = match Shape::<ResultOption<T, E>>::NEW.reader(&SITE, policy).begin(
+            Target::Explicit(self),
+            &key.into(),
+            &[],
+        ) {
+            Begun::Hit(output) => return output,
+            Begun::Miss(call) => call,
+        };
+        let permit = match call.lookup().await {
+            Looked::Answer(output) => return output,
+            Looked::Load(permit) => permit,
+        };
+        permit.load(pin!(async { loader().await })).await
+    }
+
+    /// Names a way to call an annotated function, for warm-up, schedules and the reload queue.
+    ///
+    /// # Errors
+    /// If the name is not 1 to 128 bytes of letters, digits and `_-.:/`.
+    pub fn loader<A, Call, T, E>(
+        &self,
+        name: &str,
+        call: impl Fn(A) -> Call + Send + Sync + 'static,
+    ) -> Result<Loader<A>, Error>
+    where
+        A: Send + 'static,
+        Call: Future<Output = Result<T, E>> + Send + 'static,
+        E: Display,
+    {
+        Loader::new(self.clone(), name, call)
+    }
+
+    /// The filter that the builder was given under this name.
+    ///
+    /// # Errors
+    /// If there is none.
+    pub fn filter(&self, name: &str) -> Result<FilterHandle, Error> {
+        let filter = self
+            .state
+            .filters
+            .get(name)
+            .ok_or_else(|| Error::setting("filter", format_args!("none is named {name:?}")))?;
+        Ok(FilterHandle { cache: self.clone(), filter: Arc::clone(filter) })
+    }
+}
+
+/// Changing entries.
+///
+/// An error from an eviction means that Redis has not confirmed it. It holds in this process at once, and is
+/// replayed until Redis has it, so there is no need to try again.
+impl Cache {
+    /// Removes an entry everywhere, with its backup and any load of it that is under way.
+    pub async fn evict(&self, key: impl Into<Key>) -> Result<(), Error> {
+        self.evict_all([key]).await
+    }
+
+    /// Removes many entries, a thousand to a round trip.
+    pub async fn evict_all(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<(), Error> {
+        self.change(keys.into_iter().map(|key| Change::Remove(Removal::Evict, key.into())).collect()).await
+    }
+
+    /// As [`evict`](Self::evict), but the backup stays.
+    pub async fn expire(&self, key: impl Into<Key>) -> Result<(), Error> {
+        self.change(vec![Change::Remove(Removal::Expire, key.into())]).await
+    }
+
+    /// Removes every entry that has this tag, in constant time.
+    pub async fn evict_tag(&self, tag: impl Into<Key>) -> Result<(), Error> {
+        self.change(vec![Change::Remove(Removal::Tag, tag.into())]).await
+    }
+
+    /// Removes every entry under the prefix, by a scan. Filters and caller lists stay.
+    pub async fn clear(&self) -> Result<(), Error> {
+        self.state.clear().await
+    }
+
+    /// Makes an entry expire `ttl` from now, or never with [`Policy::NEVER`]. False if there is no entry.
+    /// Unlike an eviction, it is not replayed.
+    pub async fn set_ttl(&self, key: impl Into<Key>, ttl: Duration) -> Result<bool, Error> {
+        self.state.set_life(&key.into(), ttl, None).await
+    }
+
+    /// Runs a transaction. Inside it reads bypass the cache, puts become evictions, and evictions and admits
+    /// wait for its end, however it ends. Commit inside the future.
+    ///
+    /// It nests, it holds for every cache that the future uses, and it does not reach spawned tasks.
+    pub fn deferred<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        crate::write::deferred(Box::pin(future))
+    }
+}
+
+/// Observing and testing.
+impl Cache {
+    /// A snapshot of this process's counters.
+    pub fn stats(&self) -> Stats {
+        self.state.stats()
+    }
+
+    /// This process's hot keys, most-missed keys and top callers. Empty without a [`Monitor`](crate::Monitor).
+    pub fn traffic(&self) -> Traffic {
+        self.state.watch.traffic()
+    }
+
+    /// The block and allow lists. From the first call on, this process keeps a copy of them.
+    pub fn callers(&self) -> Callers {
+        self.state.follow_caller_lists();
+        Callers { cache: self.clone() }
+    }
+
+    /// Ages every entry of an in-memory cache by `time`, so that a test need not wait.
+    ///
+    /// # Errors
+    /// If the cache uses Redis, whose clock is its own.
+    pub fn advance(&self, time: Duration) -> Result<(), Error> {
+        if self.state.redis.is_some() {
+            return Err(Error::setting("advance", "only an in-memory cache has a clock to move"));
+        }
+        self.state.local.clock.advance(time);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Cache").field("in_memory", &self.state.redis.is_none()).finish_non_exhaustive()
+    }
+}

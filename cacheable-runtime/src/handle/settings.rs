@@ -1,0 +1,237 @@
+//! The builder's settings as text: from the environment, or a section of an application's own file.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
+
+use super::Builder;
+use crate::codec::Codec;
+use crate::error::Error;
+use crate::observe::Monitor;
+
+const ENV_PREFIX: &str = "CACHEABLE_";
+
+type Apply = fn(Builder, &str, &Settings) -> Result<Builder, String>;
+
+/// Each setting, and what it does to the builder. Some only serve another.
+#[rustfmt::skip]
+const TABLE: &[(&str, Apply)] = &[
+    ("in_memory",          |b, v, _| Ok(if flag(v)? { b.in_memory() } else { b })),
+    ("redis",              |b, v, _| Ok(b.redis(v))),
+    ("redis_cluster",      |b, v, _| Ok(b.redis_cluster(list(v)))),
+    ("redis_sentinel",     |b, v, s| Ok(b.redis_sentinel(list(v), s.get("sentinel_name").ok_or("needs `sentinel_name`")?))),
+    ("sentinel_name",      |b, _, s| s.get("redis_sentinel").map(|_| b).ok_or("needs `redis_sentinel`".into())),
+    ("password",           |b, v, s| Ok(b.credentials(s.get("user").unwrap_or_default().trim(), v))),
+    ("user",               |b, _, s| s.get("password").map(|_| b).ok_or("needs `password`".into())),
+    ("root_certificate",   root_certificate),
+    ("prefix",             |b, v, _| Ok(b.prefix(v))),
+    ("default_ttl",        |b, v, _| Ok(b.default_ttl(duration(v)?))),
+    ("lease",              |b, v, _| Ok(b.lease(duration(v)?))),
+    ("max_hold",           |b, v, _| Ok(b.max_hold(duration(v)?))),
+    ("redis_timeout",      |b, v, _| Ok(b.redis_timeout(duration(v)?))),
+    ("max_unlocked_loads", |b, v, _| Ok(b.max_unlocked_loads(count(v)?))),
+    ("local_capacity",     |b, v, _| Ok(b.local_capacity(bytes(v)?))),
+    ("codec",              |b, v, _| Ok(b.codec(codec(v)?))),
+    ("audit",              |b, v, _| Ok(b.audit(share(v)?))),
+    ("hot_rate",           |b, v, _| Ok(b.hot_rate(count(v)?))),
+    ("monitor",            |b, v, _| Ok(if flag(v)? { b.monitor_by_default() } else { b.without_monitor() })),
+];
+
+const PLACES: [&str; 4] = ["in_memory", "redis", "redis_cluster", "redis_sentinel"];
+
+/// Settings for [`Builder::settings`], read from the environment or deserialized as part of an application's
+/// own configuration. The names are those of the builder's methods, and `docs/settings.md` lists them.
+///
+/// ```
+/// # use cacheable_runtime::{Cache, Settings};
+/// let settings: Settings = serde_json::from_str(r#"{"in_memory": true, "default_ttl": "5 min"}"#)?;
+/// let builder = Cache::builder().settings(&settings)?.settings(&Settings::from_env()?)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Settings(BTreeMap<&'static str, String>);
+
+impl Settings {
+    /// Reads each variable whose name is `CACHEABLE_` and a setting's, such as `CACHEABLE_DEFAULT_TTL`. An
+    /// empty one counts as unset.
+    ///
+    /// # Errors
+    /// If a variable with that beginning is unknown, or has a wrong value.
+    pub fn from_env() -> Result<Self, Error> {
+        let mut pairs = Vec::new();
+        for (variable, value) in std::env::vars_os() {
+            if let Some(variable) = variable.to_str().filter(|variable| variable.starts_with(ENV_PREFIX)) {
+                pairs.push((
+                    variable.to_owned(),
+                    value.into_string().map_err(|_| Error::setting(variable, "is not valid text"))?,
+                ));
+            }
+        }
+        Self::from_pairs(pairs, ENV_PREFIX)
+    }
+
+    fn from_pairs(pairs: Vec<(String, String)>, prefix: &str) -> Result<Self, Error> {
+        let (mut settings, mut spellings) = (Self::default(), BTreeMap::new());
+        for (written, value) in pairs {
+            let name = written.strip_prefix(prefix).unwrap_or(&written).trim().to_lowercase().replace('-', "_");
+            let written = written.escape_debug().to_string();
+            let Some((name, _)) = TABLE.iter().find(|(known, _)| *known == name) else {
+                let known: Vec<&str> = TABLE.iter().map(|(known, _)| *known).collect();
+                return Err(Error::setting(&written, format_args!("no such setting; there are {}", known.join(", "))));
+            };
+            if spellings.insert(*name, written.clone()).is_some() {
+                return Err(Error::setting(&written, "is given twice"));
+            } else if !value.trim().is_empty() {
+                settings.0.insert(name, if *name == "password" { value } else { value.trim().to_owned() });
+            }
+        }
+        let spelling = |name: &str| spellings.get(name).map_or("", String::as_str);
+        let mut places =
+            PLACES.into_iter().filter(|place| settings.get(place).is_some_and(|value| flag(value) != Ok(false)));
+        if let (Some(one), Some(other)) = (places.next(), places.next()) {
+            return Err(Error::setting(spelling(one), format_args!("cannot go with `{}`", spelling(other))));
+        }
+        match settings.apply(Builder::new()) {
+            Ok(_) => Ok(settings),
+            Err((name, problem)) => Err(Error::setting(spelling(name), problem)),
+        }
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    fn apply(&self, builder: Builder) -> Result<Builder, (&'static str, String)> {
+        let mut given = TABLE.iter().filter_map(|(name, apply)| Some((*name, apply, self.get(name)?)));
+        given.try_fold(builder, |builder, (name, apply, value)| {
+            apply(builder, value, self).map_err(|problem| (name, problem))
+        })
+    }
+}
+
+/// Shows names only, since a URL can hold a password.
+impl fmt::Debug for Settings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Settings").field(&self.0.keys()).finish()
+    }
+}
+
+fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+}
+
+fn flag(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(format!("{text:?} is not `true` or `false`")),
+    }
+}
+
+/// Reads a duration as people type it.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let lower = text.trim().to_lowercase();
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(format!("the `M` of {text:?} is ambiguous: write `5m` for minutes, or `30d` for a month"));
+    } else if lower == "never" {
+        return Ok(Duration::MAX);
+    }
+    humantime::parse_duration(&lower)
+        .map_err(|_| format!("{text:?} is not a duration with a unit, like `250ms`, `5 min` or `1h30m`"))
+}
+
+fn count<T: std::str::FromStr>(text: &str) -> Result<T, String> {
+    text.replace('_', "").parse().map_err(|_| format!("{text:?} is not a whole number in range, like `1000`"))
+}
+
+fn bytes(text: &str) -> Result<u64, String> {
+    let size = text.replace('_', "").parse::<bytesize::ByteSize>();
+    size.map(|size| size.as_u64()).map_err(|_| format!("{text:?} is not a size, like `64 MiB` or `500MB`"))
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent.trim(), 100.0));
+    number
+        .parse::<f64>()
+        .map(|number| number / whole)
+        .map_err(|_| format!("{text:?} is not a share, like `0.01` or `1%`"))
+}
+
+fn codec(text: &str) -> Result<Codec, String> {
+    match text.to_lowercase().as_str() {
+        "messagepack" | "msgpack" => Ok(Codec::MessagePack),
+        "json" => Ok(Codec::Json),
+        _ => Err(format!("{text:?} is not `messagepack` or `json`")),
+    }
+}
+
+#[cfg(feature = "tls")]
+fn root_certificate(builder: Builder, path: &str, _: &Settings) -> Result<Builder, String> {
+    Ok(builder.root_certificate(std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?))
+}
+
+#[cfg(not(feature = "tls"))]
+fn root_certificate(_: Builder, _: &str, _: &Settings) -> Result<Builder, String> {
+    Err("needs the `tls` feature of cacheable-runtime".into())
+}
+
+impl Builder {
+    /// Applies each setting that is present, over what has been set so far.
+    ///
+    /// # Errors
+    /// If the file of `root_certificate` can no longer be read.
+    pub fn settings(self, settings: &Settings) -> Result<Self, Error> {
+        settings.apply(self).map_err(|(name, problem)| Error::setting(name, problem))
+    }
+
+    fn monitor_by_default(mut self) -> Self {
+        self.monitor.get_or_insert_with(Monitor::new);
+        self
+    }
+
+    fn without_monitor(mut self) -> Self {
+        self.monitor = None;
+        self
+    }
+}
+
+impl<'de> Deserialize<'de> for Settings {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Section)
+    }
+}
+
+struct Section;
+
+impl<'de> Visitor<'de> for Section {
+    type Value = Settings;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a table of cache settings")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Settings, M::Error> {
+        let mut pairs = Vec::new();
+        while let Some((name, value)) = map.next_entry::<String, serde_json::Value>()? {
+            let text = as_text(value).ok_or_else(|| {
+                de::Error::custom(Error::setting(&name.escape_debug().to_string(), "cannot be a table"))
+            })?;
+            pairs.push((name, text));
+        }
+        Settings::from_pairs(pairs, "").map_err(de::Error::custom)
+    }
+}
+
+/// A file's value as the environment would give it.
+fn as_text(value: serde_json::Value) -> Option<String> {
+    use serde_json::Value;
+    match value {
+        Value::Null => Some(String::new()),
+        Value::String(text) => Some(text),
+        Value::Array(items) => Some(items.into_iter().map(as_text).collect::<Option<Vec<_>>>()?.join(",")),
+        Value::Object(_) => None,
+        scalar => Some(scalar.to_string()),
+    }
+}

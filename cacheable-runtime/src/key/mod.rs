@@ -1,0 +1,230 @@
+//! Keys, built on the stack, in which no argument can pass for another.
+
+mod part;
+
+use std::fmt::{self, Write};
+use std::hash::{Hash, Hasher};
+
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+pub use self::part::{argument, part};
+use crate::codec::canonical;
+use crate::error::Error;
+
+const INLINE_BYTES: usize = 80;
+const MAX_BYTES: usize = 1024;
+/// No escaped text holds this, since a `%` in it is always followed by two hex digits.
+const HASH_MARK: &str = "%#";
+
+/// The name of an entry or a tag, without the cache's prefix.
+///
+/// Make one with [`key!`](crate::key), or from a `&'static str`. A `String` is not accepted, because
+/// text that was joined without escaping could name someone else's entry.
+#[derive(Clone)]
+pub struct Key {
+    /// The text is `inline[..len]` while it fits, and `spilled` after that.
+    len: usize,
+    inline: [u8; INLINE_BYTES],
+    spilled: Vec<u8>,
+    /// An argument's `Display` or `Serialize` failed. Such a key is never read or written.
+    is_broken: bool,
+}
+
+impl Key {
+    /// The text that stands between the braces in Redis.
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(self.as_bytes()).unwrap_or_default()
+    }
+
+    #[inline]
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        self.inline.get(..self.len).unwrap_or(&self.spilled)
+    }
+
+    #[inline]
+    pub(crate) fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
+    /// Takes text whose placeholders are escaped already. Only what no key can hold is escaped.
+    pub(crate) fn verbatim(text: &str) -> Self {
+        let mut key = KeyBuilder::new();
+        key.escaped(text, |c| matches!(c, '{' | '}'));
+        key.finish()
+    }
+}
+
+impl From<&'static str> for Key {
+    fn from(text: &'static str) -> Self {
+        Self::verbatim(text)
+    }
+}
+
+impl From<&Key> for Key {
+    fn from(key: &Key) -> Self {
+        key.clone()
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_bytes() == other.as_bytes()
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.as_bytes().hash(state);
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.as_str())
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_str().fmt(formatter)
+    }
+}
+
+#[doc(hidden)]
+pub struct KeyBuilder(Key);
+
+impl Default for KeyBuilder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+#[doc(hidden)]
+impl KeyBuilder {
+    #[inline]
+    pub fn new() -> Self {
+        Self(Key { len: 0, inline: [0; INLINE_BYTES], spilled: Vec::new(), is_broken: false })
+    }
+
+    /// Appends text that needs no escaping.
+    #[inline]
+    pub fn literal(&mut self, text: &str) {
+        let (start, end) = (self.0.len, self.0.len + text.len());
+        match self.0.inline.get_mut(start..end) {
+            Some(room) => room.copy_from_slice(text.as_bytes()),
+            None => self.spill(text),
+        }
+        self.0.len = end;
+    }
+
+    #[cold]
+    fn spill(&mut self, text: &str) {
+        if let Some(written) = self.0.inline.get(..self.0.len) {
+            self.0.spilled.extend_from_slice(written);
+        }
+        self.0.spilled.extend_from_slice(text.as_bytes());
+    }
+
+    pub fn append(&mut self, fragment: &Self) {
+        self.literal(fragment.0.as_str());
+        self.0.is_broken |= fragment.0.is_broken;
+    }
+
+    /// Appends a hash of the value that no map's or set's order changes.
+    pub fn hash<T: Serialize + ?Sized>(&mut self, value: &T) {
+        match canonical(value) {
+            Some(bytes) => self.digest(&bytes),
+            None => self.0.is_broken = true,
+        }
+    }
+
+    #[inline]
+    pub fn finish(self) -> Key {
+        if (1..=MAX_BYTES).contains(&self.0.len) { self.0 } else { self.finish_odd_length() }
+    }
+
+    #[cold]
+    fn finish_odd_length(self) -> Key {
+        let text = self.0.as_str();
+        let mut key = Self::new();
+        key.0.is_broken = self.0.is_broken;
+        if text.is_empty() {
+            // Empty braces would put an entry's keys in different Cluster slots.
+            key.literal("%blank");
+        } else {
+            key.literal(&text[..text.floor_char_boundary(MAX_BYTES - HASH_MARK.len() - 64)]);
+            key.literal(HASH_MARK);
+            key.digest(text.as_bytes());
+        }
+        key.0
+    }
+
+    fn digest(&mut self, bytes: &[u8]) {
+        for byte in Sha256::digest(bytes) {
+            self.hex(byte, "0123456789abcdef");
+        }
+    }
+
+    fn hex(&mut self, byte: u8, digits: &str) {
+        for digit in [byte >> 4, byte & 15].map(usize::from) {
+            self.literal(&digits[digit..=digit]);
+        }
+    }
+
+    /// Appends text with its control characters, and those that `is_special` picks, percent-escaped.
+    #[inline]
+    fn escaped(&mut self, mut text: &str, is_special: impl Fn(char) -> bool) {
+        let is_plain = |byte: u8| (b' '..=b'~').contains(&byte) && !is_special(char::from(byte));
+        if !text.bytes().all(is_plain) {
+            while let Some((at, special)) = text.char_indices().find(|&(_, c)| c.is_control() || is_special(c)) {
+                self.literal(&text[..at]);
+                for byte in special.encode_utf8(&mut [0; 4]).bytes() {
+                    self.literal("%");
+                    self.hex(byte, "0123456789ABCDEF");
+                }
+                text = &text[at + special.len_utf8()..];
+            }
+        }
+        self.literal(text);
+    }
+
+    #[inline]
+    fn text(&mut self, text: &str, in_list: bool) {
+        self.escaped(text, |c| matches!(c, '%' | ':' | '{' | '}') || (in_list && c == ','));
+    }
+
+    fn display(&mut self, value: &dyn fmt::Display, in_list: bool) {
+        let failed = write!(Escaper { key: self, in_list }, "{value}").is_err();
+        self.0.is_broken |= failed;
+    }
+}
+
+struct Escaper<'a> {
+    key: &'a mut KeyBuilder,
+    in_list: bool,
+}
+
+impl Write for Escaper<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.key.text(text, self.in_list);
+        Ok(())
+    }
+}
+
+/// A value's plain text, or `None` if its `Display` fails, where `to_string` would panic.
+pub(crate) fn text_of(value: &dyn fmt::Display) -> Option<String> {
+    let mut text = String::new();
+    write!(text, "{value}").ok().map(|()| text)
+}
+
+/// A prefix, or a filter's or loader's name, goes into Redis keys and patterns as it is.
+pub(crate) fn check_name(setting: &str, name: &str) -> Result<(), Error> {
+    let is_allowed = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '.' | ':' | '/');
+    if (1..=128).contains(&name.len()) && name.chars().all(is_allowed) {
+        return Ok(());
+    }
+    Err(Error::setting(setting, format_args!("{name:?} must be 1 to 128 bytes of letters, digits and `_-.:/`")))
+}

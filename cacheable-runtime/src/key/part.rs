@@ -1,0 +1,175 @@
+//! What can stand in a placeholder.
+//!
+//! As in `shape`, method resolution picks the first wrapper that fits: integers and strings, then
+//! anything `Display`, then options and lists.
+
+use std::fmt::Display;
+use std::ops::Deref;
+
+use super::KeyBuilder;
+
+/// Types whose text is written without the formatting machinery.
+pub trait Direct {
+    fn write_to(&self, key: &mut KeyBuilder);
+}
+
+macro_rules! direct_integers {
+    ($($integer:ty)*) => {$(
+        impl Direct for $integer {
+            #[inline]
+            fn write_to(&self, key: &mut KeyBuilder) {
+                key.literal(itoa::Buffer::new().format(*self));
+            }
+        }
+    )*};
+}
+direct_integers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
+
+impl Direct for str {
+    #[inline]
+    fn write_to(&self, key: &mut KeyBuilder) {
+        key.text(self, false);
+    }
+}
+
+impl Direct for String {
+    #[inline]
+    fn write_to(&self, key: &mut KeyBuilder) {
+        key.text(self, false);
+    }
+}
+
+impl<T: Direct + ?Sized> Direct for &T {
+    #[inline]
+    fn write_to(&self, key: &mut KeyBuilder) {
+        (**self).write_to(key);
+    }
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot stand in a key",
+    label = "a placeholder is `Display`, or an `Option` or slice of such",
+    note = "name a field, as in `<user.id>`, or hash anything `Serialize` with `<#user>`"
+)]
+pub trait Compound {
+    fn write_to(&self, key: &mut KeyBuilder);
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Display> Compound for Option<T> {
+    fn write_to(&self, key: &mut KeyBuilder) {
+        match self {
+            Some(value) => key.display(value, false),
+            None => key.literal("%none"),
+        }
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Display> Compound for [T] {
+    fn write_to(&self, key: &mut KeyBuilder) {
+        if self.is_empty() {
+            key.literal("%nil");
+        }
+        for (index, item) in self.iter().enumerate() {
+            key.literal(if index == 0 { "" } else { "," });
+            key.display(item, true);
+        }
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Display> Compound for Vec<T> {
+    fn write_to(&self, key: &mut KeyBuilder) {
+        self[..].write_to(key);
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Display, const N: usize> Compound for [T; N] {
+    fn write_to(&self, key: &mut KeyBuilder) {
+        self[..].write_to(key);
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Compound + ?Sized> Compound for &T {
+    fn write_to(&self, key: &mut KeyBuilder) {
+        (**self).write_to(key);
+    }
+}
+
+pub struct AsDirect<'a, T: ?Sized>(AsDisplay<'a, T>);
+pub struct AsDisplay<'a, T: ?Sized>(AsCompound<'a, T>);
+pub struct AsCompound<'a, T: ?Sized>(AsAnything<'a, T>);
+pub struct AsAnything<'a, T: ?Sized>(&'a T);
+
+#[inline]
+#[doc(hidden)]
+pub fn part<T: ?Sized>(value: &T) -> AsDirect<'_, T> {
+    AsDirect(argument(value))
+}
+
+/// For an argument that the key leaves out: `is_outside_key` compiles only if it could not be in one.
+#[inline]
+pub fn argument<T: ?Sized>(value: &T) -> AsDisplay<'_, T> {
+    AsDisplay(AsCompound(AsAnything(value)))
+}
+
+#[diagnostic::on_unimplemented(
+    message = "this argument is not in the key, so calls that differ in it would share one entry",
+    label = "add it to the key as a placeholder, or name it in `ignore(..)`"
+)]
+pub trait InKey {}
+
+impl<T: Direct + ?Sized> AsDirect<'_, T> {
+    #[inline]
+    pub fn write(&self, key: &mut KeyBuilder) {
+        self.0.0.0.0.write_to(key);
+    }
+}
+
+impl<T: Display + ?Sized> AsDisplay<'_, T> {
+    pub fn write(&self, key: &mut KeyBuilder) {
+        key.display(&self.0.0.0, false);
+    }
+
+    pub fn is_outside_key(&self)
+    where
+        T: InKey,
+    {
+    }
+}
+
+impl<T: Compound + ?Sized> AsCompound<'_, T> {
+    pub fn is_outside_key(&self)
+    where
+        T: InKey,
+    {
+    }
+}
+
+impl<T: ?Sized> AsAnything<'_, T> {
+    pub fn write(&self, key: &mut KeyBuilder)
+    where
+        T: Compound,
+    {
+        self.0.write_to(key);
+    }
+
+    #[inline]
+    pub fn is_outside_key(&self) {}
+}
+
+macro_rules! falls_back {
+    ($($from:ident => $to:ident),*) => {$(
+        impl<'a, T: ?Sized> Deref for $from<'a, T> {
+            type Target = $to<'a, T>;
+
+            fn deref(&self) -> &Self::Target {
+                &self.0
+            }
+        }
+    )*};
+}
+falls_back!(AsDirect => AsDisplay, AsDisplay => AsCompound, AsCompound => AsAnything);

@@ -1,0 +1,65 @@
+//! A decoded value in this process.
+
+use std::any::TypeId;
+use std::time::Duration;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::TagCells;
+use crate::clock::Moment;
+use crate::codec::Stored;
+use crate::key::Key;
+
+/// What a reader and an entry must agree on, beside the key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Kind {
+    type_id: TypeId,
+    /// Of the version and the set of tags.
+    digest: u64,
+}
+
+impl Kind {
+    #[inline]
+    pub fn new(type_id: TypeId, version: u32, tags: &[Key]) -> Self {
+        let is_first = |&(index, tag): &(usize, &Key)| !tags[..index].contains(tag);
+        let hashes = tags.iter().enumerate().filter(is_first).map(|(_, tag)| xxh3_64(tag.as_bytes()));
+        Self { type_id, digest: hashes.fold(u64::from(version), u64::wrapping_add) }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub value: Stored,
+    pub kind: Kind,
+    /// A plain hit until then.
+    pub fresh_until: Moment,
+    pub tags: TagCells,
+    pub weight: u32,
+    /// `None` for a copy of a Redis entry, which is good only while invalidations are heard.
+    pub original: Option<Box<Original>>,
+}
+
+/// The rest of the life of an entry that exists nowhere else.
+#[derive(Clone)]
+pub(crate) struct Original {
+    pub write_id: u64,
+    pub written_at: Moment,
+    /// After `fresh_until` it is due for a refresh, and after this it is a backup.
+    pub expires_at: Moment,
+    /// How long it lasts as a backup.
+    pub fallback: Duration,
+    pub kept_until: Moment,
+    /// No reload starts before then, because one has failed or is queued.
+    pub resting_until: Moment,
+}
+
+impl Entry {
+    /// Moves the expiry of an original, with its refresh point and its backup.
+    pub fn set_expiry(&mut self, expires_at: Moment) {
+        if let Some(original) = &mut self.original {
+            self.fresh_until = expires_at - original.expires_at.since(self.fresh_until);
+            original.expires_at = expires_at;
+            original.kept_until = expires_at + original.fallback;
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The in-process tier. It holds copies of Redis entries for `local`, and originals when there is
+//! no Redis: in an in-memory cache, or for a second behind an open breaker.
+
+mod entry;
+mod flight;
+mod queues;
+mod table;
+mod tags;
+
+use std::hash::{BuildHasher, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+
+pub(crate) use self::entry::{Entry, Kind, Original};
+use self::flight::Flights;
+pub(crate) use self::flight::{Flight, Landing, Lane, Leader, Role, Shared};
+pub(crate) use self::queues::{QUEUE_CAPACITY, Queues};
+use self::table::{Hashed, Table};
+pub(crate) use self::tags::TagCells;
+use self::tags::Tags;
+use crate::clock::{AtomicMoment, Clock, Moment, Sequence, Tick};
+use crate::key::Key;
+
+/// A shard must be able to hold a large value, so a small tier has fewer.
+const LEAST_SHARD_BYTES: u64 = 4 << 20;
+const MAX_SHARDS: u64 = 64;
+
+pub(crate) struct Local {
+    shards: Box<[Shard]>,
+    hasher: foldhash::fast::RandomState,
+    /// Copies are served until then. The subscriber's heartbeat moves it on.
+    heard_until: AtomicMoment,
+    tags: Tags,
+    flights: Flights,
+    pub clock: Clock,
+    pub sequence: Sequence,
+}
+
+#[repr(align(128))]
+struct Shard(RwLock<Table>);
+
+/// The right to store an original. An invalidation or a put takes it away.
+pub(crate) struct Claim {
+    local: Arc<Local>,
+    key: Key,
+    token: Tick,
+}
+
+impl Local {
+    pub fn new(capacity: u64) -> Self {
+        let shards = 1 << (capacity / LEAST_SHARD_BYTES).clamp(1, MAX_SHARDS).ilog2();
+        Self {
+            shards: (0..shards).map(|_| Shard(RwLock::new(Table::new(capacity / shards)))).collect(),
+            hasher: foldhash::fast::RandomState::default(),
+            heard_until: AtomicMoment::default(),
+            tags: Tags::default(),
+            flights: Flights::default(),
+            clock: Clock::default(),
+            sequence: Sequence::default(),
+        }
+    }
+
+    #[inline]
+    fn locate<'a>(&self, key: &'a Key) -> (&RwLock<Table>, Hashed<'a>) {
+        #[cfg(test)]
+        crate::interleavings::switch_point();
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(key.as_bytes());
+        let hash = hasher.finish();
+        (&self.shards[(hash >> 40) as usize & (self.shards.len() - 1)].0, Hashed { hash, key })
+    }
+
+    /// Reads a fresh entry in place.
+    #[inline]
+    pub fn hit<T>(&self, key: &Key, kind: Kind, read: impl FnOnce(&Entry) -> Option<T>) -> Option<T> {
+        // The heartbeat is read first: a later one could vouch for invalidations that this lookup ran ahead of.
+        let (now, heard_until) = (self.clock.now(), self.heard_until.get());
+        let (table, key) = self.locate(key);
+        let table = table.read();
+        let entry = table.entries.get(&key)?;
+        let is_current = entry.original.is_some() || now < heard_until;
+        if is_current && now < entry.fresh_until && entry.kind == kind && entry.tags.are_alive() {
+            read(entry)
+        } else {
+            None
+        }
+    }
+
+    /// An original that is fresh, due for a refresh or a backup.
+    pub fn original(&self, key: &Key) -> Option<Entry> {
+        let (table, key) = self.locate(key);
+        let table = table.read();
+        let entry = table.entries.get(&key)?;
+        (self.clock.now() < entry.original.as_ref()?.kept_until && entry.tags.are_alive()).then(|| entry.clone())
+    }
+
+    /// Keeps a copy, unless its key was invalidated after `read_at`.
+    pub fn keep_copy(&self, key: &Key, read_at: Tick, entry: Entry) {
+        let (table, key) = self.locate(key);
+        let mut table = table.write();
+        if *table.invalidated(key) <= read_at {
+            table.insert(key, entry);
+        }
+    }
+
+    /// A loader's claim, which yields to one that stands.
+    pub fn claim(self: &Arc<Self>, key: &Key, hold: Duration) -> Option<Claim> {
+        let mut table = self.locate(key).0.write();
+        let is_taken = table.claims.get(key).is_some_and(|&(_, until)| Moment::now() < until);
+        (!is_taken).then(|| self.grant(&mut table, key, hold))
+    }
+
+    /// A put's claim, which replaces any other.
+    pub fn seize(self: &Arc<Self>, key: &Key, hold: Duration) -> Claim {
+        self.grant(&mut self.locate(key).0.write(), key, hold)
+    }
+
+    fn grant(self: &Arc<Self>, table: &mut Table, key: &Key, hold: Duration) -> Claim {
+        let token = self.sequence.next();
+        table.claims.insert(key.clone(), (token, Moment::now() + hold));
+        Claim { local: Arc::clone(self), key: key.clone(), token }
+    }
+
+    /// Leaves no way for a later call to get what the key holds now, except its backup if that is kept.
+    pub fn invalidate(&self, key: &Key, keep_backup: bool) {
+        // In this order: a flight that starts in between must not find the old entry.
+        self.remove(key, keep_backup);
+        self.flights.detach(key);
+    }
+
+    fn remove(&self, key: &Key, keep_backup: bool) {
+        let (table, hashed) = self.locate(key);
+        let mut table = table.write();
+        *table.invalidated(hashed) = self.sequence.next();
+        table.claims.remove(key);
+        let Some((_, mut entry)) = table.entries.remove(&hashed) else { return };
+        if keep_backup && let Some(original) = entry.original.as_mut().filter(|original| !original.fallback.is_zero()) {
+            (entry.fresh_until, original.expires_at, original.resting_until) =
+                (Moment::PAST, Moment::PAST, Moment::PAST);
+            table.insert(hashed, entry);
+        }
+    }
+
+    /// Changes an entry in place, if there is one.
+    pub fn update<T>(&self, key: &Key, change: impl FnOnce(&mut Entry) -> Option<T>) -> Option<T> {
+        let (table, key) = self.locate(key);
+        change(&mut *table.write().entries.peek_mut(&key)?)
+    }
+
+    pub fn clear(&self) {
+        for Shard(table) in &self.shards {
+            table.write().clear(self.sequence.next());
+        }
+        self.flights.detach_all();
+    }
+
+    pub fn capture_tags(&self, tags: &[Key]) -> TagCells {
+        self.tags.capture(tags)
+    }
+
+    pub fn evict_tag(&self, tag: &Key) {
+        self.tags.evict(tag);
+    }
+
+    pub fn set_heard_until(&self, until: Moment) {
+        self.heard_until.set(until);
+    }
+
+    /// Entries, and their weight in bytes.
+    pub fn size(&self) -> (u64, u64) {
+        self.shards.iter().fold((0, 0), |(entries, bytes), Shard(table)| {
+            let table = table.read();
+            (entries + table.entries.len() as u64, bytes + table.entries.weight())
+        })
+    }
+}
+
+impl Claim {
+    /// Stores the entry, or with `None` removes the old one. False if the claim was lost.
+    pub fn store(self, entry: Option<Entry>) -> bool {
+        let (table, key) = self.local.locate(&self.key);
+        let mut table = table.write();
+        if !self.stands(&table) {
+            return false;
+        }
+        match entry {
+            Some(entry) => table.insert(key, entry),
+            None => drop(table.entries.remove(&key)),
+        }
+        true
+    }
+
+    /// A put's store, after which no call may join a load that began before it.
+    pub fn replace(self, entry: Option<Entry>) -> bool {
+        let (local, key) = (Arc::clone(&self.local), self.key.clone());
+        let is_stored = self.store(entry);
+        local.flights.detach(&key);
+        is_stored
+    }
+
+    fn stands(&self, table: &Table) -> bool {
+        table.claims.get(&self.key).is_some_and(|&(token, _)| token == self.token)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut table = self.local.locate(&self.key).0.write();
+        if self.stands(&table) {
+            table.claims.remove(&self.key);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Tags in this process. Entries point to their tags, so evicting one touches no entry.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use crate::key::Key;
+
+/// Whether each of an entry's tags has been evicted since it was captured.
+#[derive(Clone, Default)]
+pub(crate) struct TagCells(Option<Arc<[Arc<AtomicBool>]>>);
+
+impl TagCells {
+    #[inline]
+    pub fn are_alive(&self) -> bool {
+        self.0.as_ref().is_none_or(|cells| cells.iter().all(|evicted| !evicted.load(Ordering::Acquire)))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.as_ref().map_or(0, |cells| cells.len())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Tags(Mutex<HashMap<Box<[u8]>, Weak<AtomicBool>>>);
+
+impl Tags {
+    pub fn capture(&self, tags: &[Key]) -> TagCells {
+        if tags.is_empty() {
+            return TagCells::default();
+        }
+        let mut cells = self.0.lock();
+        // Sweeping just before the table would grow keeps it in proportion to the tags in use.
+        if cells.len() + tags.len() > cells.capacity() {
+            cells.retain(|_, cell| cell.strong_count() > 0);
+            let in_use = cells.len();
+            cells.reserve(in_use);
+        }
+        let cell = |tag: &Key| {
+            cells.get(tag.as_bytes()).and_then(Weak::upgrade).unwrap_or_else(|| {
+                let cell = Arc::default();
+                cells.insert(tag.as_bytes().into(), Arc::downgrade(&cell));
+                cell
+            })
+        };
+        TagCells(Some(tags.iter().map(cell).collect()))
+    }
+
+    pub fn evict(&self, tag: &Key) {
+        // The lock is held to the end, so that a second evictor cannot return before the first has marked the cell.
+        let mut cells = self.0.lock();
+        if let Some(evicted) = cells.remove(tag.as_bytes()).as_ref().and_then(Weak::upgrade) {
+            evicted.store(true, Ordering::Release);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What a cache keeps for each annotated function.
+
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use thread_local::ThreadLocal;
+use tokio::sync::Semaphore;
+
+use crate::key::Key;
+
+const FIRST_BLOCK: usize = 64;
+
+/// An annotated function's identity.
+pub struct Site {
+    name: fn() -> &'static str,
+    max_loads: Option<u32>,
+    /// Its place in every cache's table, plus one. Zero until it is first called.
+    number: AtomicUsize,
+}
+
+/// The path of the function around a closure, which no macro can know inside an `impl`.
+pub fn name_of<Closure>(_: Closure) -> &'static str {
+    let path = std::any::type_name::<Closure>();
+    let function = path.rsplit_once("::SITE").map_or(path, |(function, _)| function);
+    function.trim_end_matches("::{{closure}}")
+}
+
+#[doc(hidden)]
+impl Site {
+    pub const fn new(name: fn() -> &'static str) -> Self {
+        Self { name, max_loads: None, number: AtomicUsize::new(0) }
+    }
+
+    pub const fn max_loads(mut self, limit: u32) -> Self {
+        self.max_loads = Some(limit);
+        self
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        (self.name)()
+    }
+
+    #[inline]
+    fn index(&self) -> usize {
+        self.number.load(Ordering::Relaxed).checked_sub(1).unwrap_or_else(|| self.take_index())
+    }
+
+    #[cold]
+    fn take_index(&self) -> usize {
+        static SITES: AtomicUsize = AtomicUsize::new(0);
+        let number = SITES.fetch_add(1, Ordering::Relaxed) + 1;
+        self.number
+            .compare_exchange(0, number, Ordering::Relaxed, Ordering::Relaxed)
+            .map_or_else(|taken| taken, |_| number)
+            - 1
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Count {
+    /// A hit and a local hit in one write.
+    InstantHits,
+    Hits,
+    Local,
+    Shared,
+    Old,
+    Misses,
+    Filtered,
+    Shed,
+    Loads,
+    Errors,
+    Unlocked,
+    Unreadable,
+    Unstorable,
+    Audits,
+    Mismatches,
+}
+
+const COUNTS: usize = Count::Mismatches as usize + 1;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Warning {
+    BrokenKey,
+    Unreadable,
+    Unstorable,
+}
+
+pub(crate) struct Function {
+    pub name: &'static str,
+    /// Each thread has its own, so that counting takes no lock and bounces no cache line.
+    counts: ThreadLocal<ThreadCounts>,
+    has_warned: [AtomicBool; 3],
+    /// Its `max_loads`.
+    pub loads: Option<Arc<Semaphore>>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct ThreadCounts([AtomicU64; COUNTS]);
+
+impl Function {
+    #[inline]
+    pub fn count(&self, count: Count) {
+        let counter = &self.counts.get_or_default().0[count as usize];
+        counter.store(counter.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+
+    pub(super) fn total(&self, count: Count) -> u64 {
+        self.counts.iter().map(|counts| counts.0[count as usize].load(Ordering::Relaxed)).sum()
+    }
+
+    pub fn warn_once(&self, warning: Warning, key: &Key, reason: &dyn Display) {
+        if self.has_warned[warning as usize].swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let what = match warning {
+            Warning::BrokenKey => "a key could not be built, so the call was not cached",
+            Warning::Unreadable => "an entry could not be read, so it is a miss",
+            Warning::Unstorable => "a value could not be stored, so it was only returned",
+        };
+        // A decoder's message can quote what was stored.
+        let reason: String = reason.to_string().chars().take(300).collect();
+        tracing::warn!(function = self.name, %key, ?reason, "{what}");
+    }
+
+    pub fn time_load(&self, time: Duration) {
+        self.record("cacheable_load_seconds", time);
+    }
+
+    pub fn time_wait(&self, time: Duration) {
+        self.record("cacheable_wait_seconds", time);
+    }
+
+    #[cfg(not(feature = "metrics"))]
+    fn record(&self, _: &'static str, _: Duration) {}
+
+    #[cfg(feature = "metrics")]
+    fn record(&self, histogram: &'static str, time: Duration) {
+        metrics::histogram!(histogram, "function" => self.name).record(time);
+    }
+}
+
+type Block = Box<[OnceLock<Box<Function>>]>;
+
+/// A table by [`Site`] that is read without a lock. It grows by blocks that double in size.
+#[derive(Default)]
+pub(crate) struct Functions {
+    blocks: [OnceLock<Block>; 32],
+}
+
+impl Functions {
+    #[inline]
+    pub fn of(&self, site: &'static Site) -> &Function {
+        let position = site.index() + FIRST_BLOCK;
+        let size = 1 << position.ilog2();
+        let block = &self.blocks[(position.ilog2() - FIRST_BLOCK.ilog2()) as usize % self.blocks.len()];
+        block.get_or_init(|| (0..size).map(|_| OnceLock::new()).collect())[position - size].get_or_init(|| {
+            Box::new(Function {
+                name: site.name(),
+                counts: ThreadLocal::new(),
+                has_warned: Default::default(),
+                loads: site.max_loads.map(|limit| Arc::new(Semaphore::new(limit as usize))),
+            })
+        })
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Function> {
+        self.blocks.iter().filter_map(OnceLock::get).flatten().filter_map(|function| function.get().map(AsRef::as_ref))
+    }
+}

@@ -1,0 +1,244 @@
+//! The monitor: it samples traffic, raises the alarm, blocks floods and reports to `top`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::alarm::Detector;
+use super::tally::{Tally, rank};
+use super::{Alarm, Caller, Counts, Listing, Ranked, Stats};
+use crate::clock::Moment;
+use crate::error::Error;
+use crate::key::Key;
+use crate::redis::{Board, Note};
+use crate::state::{State, call_hook};
+
+/// One hit in this many is looked at.
+const SAMPLE: u32 = 32;
+const LISTED: usize = 20;
+const TICK: Duration = Duration::from_secs(1);
+
+/// Turns on the watching of traffic: [`Cache::traffic`](crate::Cache::traffic), the alarm, and this
+/// process's part in `cacheable top`.
+#[derive(Clone)]
+#[must_use]
+pub struct Monitor {
+    window: Duration,
+    least_fall: f64,
+    on_alarm: Option<Arc<dyn Fn(&Alarm) + Send + Sync>>,
+    auto_block: Option<(u32, Duration)>,
+}
+
+impl Default for Monitor {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Monitor {
+    /// Watches, logs alarms, and blocks nobody.
+    pub fn new() -> Self {
+        Self { window: Duration::from_secs(5), least_fall: 0.2, on_alarm: None, auto_block: None }
+    }
+
+    /// Rankings cover between one and two of these. 5 s by default.
+    pub fn window(self, window: Duration) -> Self {
+        Self { window, ..self }
+    }
+
+    /// How far the hit rate must fall below its usual level. 0.2 by default, as from 95% to 75%.
+    pub fn alarm_fall(self, least_fall: f64) -> Self {
+        Self { least_fall, ..self }
+    }
+
+    /// Called once for each fall, on the monitor's task, so it must not block.
+    pub fn on_alarm(self, hook: impl Fn(&Alarm) + Send + Sync + 'static) -> Self {
+        Self { on_alarm: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Blocks a caller in every process for `time`, once one process has seen it look up more than
+    /// `per_second` absent ids in a second. Allowed callers are exempt.
+    pub fn auto_block(self, per_second: u32, time: Duration) -> Self {
+        Self { auto_block: Some((per_second, time)), ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let problem = match self.auto_block {
+            _ if self.window < TICK => "`window` must be 1 s or more",
+            _ if !(self.least_fall > 0.0 && self.least_fall <= 1.0) => {
+                "`alarm_fall` must be above 0 and at most 1, like 0.2"
+            }
+            Some((per_second, time)) if per_second == 0 || time.is_zero() => {
+                "`auto_block` needs a rate and a time above zero"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::setting("monitor", problem))
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Monitor").field("window", &self.window).finish_non_exhaustive()
+    }
+}
+
+/// What this process has been asked for lately, most frequent first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The time that the counts cover.
+    pub period: Duration,
+    /// Keys by hits, from a sample.
+    pub hot_keys: Vec<Ranked>,
+    /// Keys by calls that were not hits.
+    pub missed_keys: Vec<Ranked>,
+    /// Callers by calls that were not hits.
+    pub callers: Vec<Ranked>,
+}
+
+/// What a process tells `top` each second.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+#[doc(hidden)]
+pub struct Report {
+    pub process: u32,
+    pub stats: Stats,
+    /// The counts of the last `interval`.
+    pub recent: Counts,
+    pub interval: Duration,
+    pub traffic: Traffic,
+}
+
+pub(crate) struct Watch {
+    monitor: Option<Monitor>,
+    /// The current window and the one before.
+    windows: Mutex<[Window; 2]>,
+    /// Absent lookups in this second, by caller.
+    absences: Mutex<Tally<Caller>>,
+}
+
+struct Window {
+    opened_at: Moment,
+    hits: Tally<Vec<u8>>,
+    misses: Tally<Vec<u8>>,
+    callers: Tally<Caller>,
+}
+
+impl Window {
+    fn new() -> Self {
+        Self { opened_at: Moment::now(), hits: Tally::default(), misses: Tally::default(), callers: Tally::default() }
+    }
+}
+
+impl Watch {
+    pub fn new(monitor: Option<Monitor>) -> Self {
+        Self { monitor, windows: Mutex::new([Window::new(), Window::new()]), absences: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn saw_hit(&self, key: &Key) {
+        // Drawn at random, since every n-th hit could be in step with the traffic.
+        if self.monitor.is_some() && fastrand::u32(..).is_multiple_of(SAMPLE) {
+            self.sample(key);
+        }
+    }
+
+    #[cold]
+    fn sample(&self, key: &Key) {
+        self.windows.lock()[0].hits.add(key.as_bytes());
+    }
+
+    pub fn saw_miss(&self, key: &Key, caller: Option<&Caller>) {
+        if self.monitor.is_some() {
+            let window = &mut self.windows.lock()[0];
+            window.misses.add(key.as_bytes());
+            caller.inspect(|&caller| window.callers.add(caller));
+        }
+    }
+
+    pub fn saw_absence(&self, caller: Option<&Caller>) {
+        if let Some(caller) =
+            caller.filter(|_| self.monitor.as_ref().is_some_and(|monitor| monitor.auto_block.is_some()))
+        {
+            self.absences.lock().add(caller);
+        }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let windows = self.windows.lock();
+        let keys = |tally: fn(&Window) -> &Tally<Vec<u8>>, scale: u32| {
+            let items = windows.iter().flat_map(|window| tally(window).items());
+            rank(
+                items.map(|(key, count)| (String::from_utf8_lossy(&key).into_owned(), count * u64::from(scale))),
+                LISTED,
+            )
+        };
+        let callers = windows.iter().flat_map(|window| window.callers.items());
+        Traffic {
+            period: windows[1].opened_at.elapsed(),
+            hot_keys: keys(|window| &window.hits, SAMPLE),
+            missed_keys: keys(|window| &window.misses, 1),
+            callers: rank(callers.map(|(caller, count)| (caller.to_string(), count)), LISTED),
+        }
+    }
+
+    fn turn_window(&self, length: Duration) {
+        let mut windows = self.windows.lock();
+        if windows[0].opened_at.elapsed() >= length {
+            windows[1] = std::mem::replace(&mut windows[0], Window::new());
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn start_monitor(self: &Arc<Self>) {
+        let Some(monitor) = self.watch.monitor.clone() else { return };
+        if monitor.auto_block.is_some() {
+            self.follow_caller_lists();
+        }
+        let (mut detector, mut counted, mut counted_at) = (Detector::default(), Counts::default(), Moment::now());
+        self.tasks.repeat(self, move |state| {
+            let (stats, traffic, interval) = (state.stats(), state.watch.traffic(), counted_at.elapsed());
+            if let Some((usual_hit_rate, hit_rate)) = detector.observe(*stats, monitor.least_fall) {
+                let alarm = Alarm { usual_hit_rate, hit_rate, traffic: traffic.clone() };
+                tracing::warn!(usual_hit_rate, hit_rate, top_caller = ?traffic.callers.first(), "the hit rate has fallen fast");
+                monitor.on_alarm.as_ref().inspect(|hook| call_hook(|| hook(&alarm)));
+            }
+            state.watch.turn_window(monitor.window);
+            let recent = stats.combine(counted, u64::saturating_sub);
+            (counted, counted_at) = (*stats, Moment::now());
+            let (report, auto_block) = (Report { process: std::process::id(), stats, recent, interval, traffic }, monitor.auto_block);
+            async move {
+                if let Some((per_second, time)) = auto_block {
+                    state.block_floods((f64::from(per_second) * interval.max(TICK).as_secs_f64()) as u64, time).await;
+                }
+                state.publish(&report).await;
+                Some(TICK)
+            }
+        });
+    }
+
+    async fn block_floods(&self, most: u64, time: Duration) {
+        let absences = std::mem::take(&mut *self.watch.absences.lock()).items();
+        for (caller, count) in
+            absences.filter(|(caller, count)| *count > most && self.callers.listing(caller).is_none())
+        {
+            let outcome = self.set_listing(&caller, Some((Listing::Blocked, time))).await;
+            tracing::warn!(%caller, count, ?outcome, "blocking a caller that looks up absent ids");
+        }
+    }
+
+    async fn publish(&self, report: &Report) {
+        if let (Some(redis), Ok(text)) = (&self.redis, serde_json::to_string(report)) {
+            // If this fails, the process is missing from `top`, which is true enough.
+            let _ = redis
+                .write_note(Board::Reports, &Note { field: redis.origin.clone(), time_left: TICK * 5, text })
+                .await;
+        }
+    }
+}

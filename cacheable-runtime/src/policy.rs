@@ -1,0 +1,162 @@
+//! How long entries live, and how callers share loads.
+
+use std::time::Duration;
+
+/// Anything longer counts as never, which keeps sums of times inside Redis's range.
+pub(crate) const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// The options of an entry as a value: for [`Cache::get_or_load`](crate::Cache::get_or_load), or as
+/// a constant that several functions share through `policy = USERS`.
+///
+/// Each method matches the attribute option of the same name.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use cacheable_runtime::Policy;
+/// const USERS: Policy = Policy::new().ttl(Duration::from_secs(600)).sync(true);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Policy {
+    pub(crate) ttl: Option<Duration>,
+    jitter: Jitter,
+    null_ttl: Duration,
+    pub(crate) sync: bool,
+    pub(crate) wait: Duration,
+    pub(crate) fallback: Duration,
+    pub(crate) refresh_ahead: Duration,
+    pub(crate) hot_ttl: Duration,
+    pub(crate) local: Duration,
+    pub(crate) version: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Jitter {
+    Range(Duration, Duration),
+    Percent(u32),
+}
+
+/// The lifetimes drawn for one entry.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Life {
+    /// [`Policy::NEVER`] for no expiry.
+    pub primary: Duration,
+    /// How much longer the backup lives. Zero for no backup.
+    pub fallback: Duration,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Policy {
+    /// The `ttl` of an entry that does not expire.
+    pub const NEVER: Duration = Duration::MAX;
+
+    /// The defaults: the cache's `default_ttl` with 10% jitter, and 30 s for a `None`.
+    pub const fn new() -> Self {
+        Self {
+            ttl: None,
+            jitter: Jitter::Percent(10),
+            null_ttl: Duration::from_secs(30),
+            sync: false,
+            wait: Duration::from_secs(10),
+            fallback: Duration::ZERO,
+            refresh_ahead: Duration::ZERO,
+            hot_ttl: Duration::ZERO,
+            local: Duration::ZERO,
+            version: 0,
+        }
+    }
+
+    /// How long a value lives, before jitter. Zero stores nothing.
+    pub const fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(ttl), ..self }
+    }
+
+    /// Lengthens each life by a uniform draw between the two times.
+    pub const fn jitter(self, least: Duration, most: Duration) -> Self {
+        Self { jitter: Jitter::Range(least, most), ..self }
+    }
+
+    /// Lengthens each life by a uniform draw of up to this share of it.
+    pub const fn jitter_percent(self, percent: u32) -> Self {
+        Self { jitter: Jitter::Percent(percent), ..self }
+    }
+
+    /// How long a `None` lives. Zero stores none.
+    pub const fn null_ttl(self, null_ttl: Duration) -> Self {
+        Self { null_ttl, ..self }
+    }
+
+    /// Whether to wait for another process's load instead of loading too.
+    pub const fn sync(self, sync: bool) -> Self {
+        Self { sync, ..self }
+    }
+
+    /// The longest wait for someone else's load.
+    pub const fn wait(self, wait: Duration) -> Self {
+        Self { wait, ..self }
+    }
+
+    /// Keeps a backup that outlives the value by this much.
+    pub const fn fallback(self, fallback: Duration) -> Self {
+        Self { fallback, ..self }
+    }
+
+    /// A hit this close to expiry starts one reload.
+    pub const fn refresh_ahead(self, refresh_ahead: Duration) -> Self {
+        Self { refresh_ahead, ..self }
+    }
+
+    /// While its key is hot, a value may live up to this long.
+    pub const fn hot_ttl(self, hot_ttl: Duration) -> Self {
+        Self { hot_ttl, ..self }
+    }
+
+    /// Also keeps the value in this process, this long at most.
+    pub const fn local(self, local: Duration) -> Self {
+        Self { local, ..self }
+    }
+
+    /// Entries of another version are misses.
+    pub const fn version(self, version: u32) -> Self {
+        Self { version, ..self }
+    }
+
+    /// `None` if the value is not to be stored.
+    pub(crate) fn life_of_value(&self, ttl: Duration) -> Option<Life> {
+        let extra = match self.jitter {
+            Jitter::Range(least, most) => least.min(most).saturating_add(draw(least.abs_diff(most))),
+            Jitter::Percent(percent) => draw((ttl / 100).saturating_mul(percent)),
+        };
+        Life::new(ttl, extra, self.fallback)
+    }
+
+    /// A `None` gets neither jitter nor a backup: both would hide a new row for longer.
+    pub(crate) fn life_of_absence(&self) -> Option<Life> {
+        Life::new(self.null_ttl, Duration::ZERO, Duration::ZERO)
+    }
+
+    /// How long before its expiry a value of this lifetime is due for a reload.
+    pub(crate) fn refresh_lead(&self, lifetime: Duration) -> Duration {
+        // An entry that was born due would be reloaded on every hit.
+        if self.refresh_ahead < lifetime { self.refresh_ahead } else { lifetime / 2 }
+    }
+}
+
+impl Life {
+    fn new(ttl: Duration, extra: Duration, fallback: Duration) -> Option<Self> {
+        let primary = ttl.saturating_add(extra);
+        (!ttl.is_zero()).then_some(Self {
+            primary: if primary > LONGEST { Policy::NEVER } else { primary },
+            fallback: fallback.min(LONGEST),
+        })
+    }
+}
+
+fn draw(most: Duration) -> Duration {
+    Duration::from_millis(fastrand::u64(..=u64::try_from(most.as_millis()).unwrap_or(u64::MAX)))
+}

@@ -1,0 +1,191 @@
+//! What `#[cacheable_batch]` calls, in the order that it does.
+
+use std::convert::Infallible;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use tracing::Instrument;
+
+use super::call::{Extras, Glance, Looked, Shedding, glance};
+use super::many::{self, Item};
+use super::slots::Slots;
+use crate::codec::{Stored, Typed, Value};
+use crate::context::{Context, Target};
+use crate::error::Overloaded;
+use crate::key::Key;
+use crate::observe::Site;
+use crate::policy::Policy;
+use crate::rules::{Ruled, Rules};
+use crate::shape::{RequiredForm, Shape};
+
+#[diagnostic::on_unimplemented(
+    message = "a batch returns a map from ids to values, or a `Result` of one",
+    label = "`{Self}` is not such a map"
+)]
+pub trait Map: IntoIterator<Item = (Self::Id, Self::Value)> + FromIterator<(Self::Id, Self::Value)> {
+    type Id;
+    type Value;
+}
+
+#[diagnostic::do_not_recommend]
+impl<M: IntoIterator<Item = (Id, T)> + FromIterator<(Id, T)>, Id, T> Map for M {
+    type Id = Id;
+    type Value = T;
+}
+
+pub struct Batch<'a, F, Id, T: 'static, Shed = Infallible> {
+    site: &'static Site,
+    policy: &'a Policy,
+    target: Target<'a>,
+    typed: &'static Typed<T>,
+    seen_ids: HashSet<Id>,
+    seen_keys: HashSet<Key>,
+    found: Vec<(Id, T)>,
+    /// Those without a lookup go to the body, and are not stored.
+    missed: Vec<(Id, Extras)>,
+    /// Takes the options of an id that needs none.
+    spare: Extras,
+    marks: PhantomData<(Shape<F>, Shed)>,
+}
+
+pub struct BatchPermit<F, Id, T> {
+    found: Vec<(Id, T)>,
+    /// In the caller's order.
+    missing: Vec<Id>,
+    /// With places in `missing`.
+    loads: Vec<Item>,
+    slots: Slots,
+    shape: PhantomData<Shape<F>>,
+}
+
+type Permitted<F, Id, T> = Ruled<BatchPermit<F, Id, T>, T>;
+
+impl<F> Shape<F> {
+    pub fn batch<'a, Id, T>(self, site: &'static Site, policy: &'a Policy, target: Target<'a>) -> Batch<'a, F, Id, T>
+    where
+        F: RequiredForm<Value: Map<Id = Id, Value = T>>,
+        T: Value,
+    {
+        Batch {
+            site,
+            policy,
+            target,
+            typed: Typed::OF,
+            seen_ids: HashSet::default(),
+            seen_keys: HashSet::default(),
+            found: Vec::new(),
+            missed: Vec::new(),
+            spare: Extras(None),
+            marks: PhantomData,
+        }
+    }
+}
+
+impl<'a, F, Id, T, Shed> Batch<'a, F, Id, T, Shed>
+where
+    F: RequiredForm<Value: Map<Id = Id, Value = T>>,
+    Id: Clone + Eq + Hash,
+    T: Clone,
+    Shed: Shedding,
+{
+    pub fn want(&mut self, id: &Id, key: &Key, tags: &[Key]) -> &mut Extras {
+        if !self.seen_ids.insert(id.clone()) {
+            return &mut self.spare;
+        }
+        let extras = match glance(self.target, self.site, self.policy, key, tags, Some) {
+            Glance::Hit(value) => {
+                self.found.extend(value.map(|value| (id.clone(), value)));
+                return &mut self.spare;
+            }
+            // Of two ids that make one key, the second would wait for the first.
+            Glance::Miss { .. } if !self.seen_keys.insert(key.clone()) => Extras(None),
+            Glance::Miss { is_audited } => {
+                Extras::new(self.target, (self.site, self.policy, &self.typed.erased), key, tags, true, is_audited)
+            }
+        };
+        &mut self.missed.push_mut((id.clone(), extras)).1
+    }
+
+    pub fn shedding(mut self) -> Batch<'a, F, Id, T, Overloaded> {
+        self.missed.iter_mut().filter_map(|(_, extras)| extras.0.as_mut()).for_each(|lookup| lookup.sheds = true);
+        let Self { site, policy, target, typed, seen_ids, seen_keys, found, missed, spare, .. } = self;
+        Batch { site, policy, target, typed, seen_ids, seen_keys, found, missed, spare, marks: PhantomData }
+    }
+
+    pub async fn lookup(self) -> Looked<F::Output, Permitted<F, Id, T>, Shed> {
+        let Self { typed, mut found, missed, .. } = self;
+        let (mut ids, extras): (Vec<Option<Id>>, Vec<Extras>) =
+            missed.into_iter().map(|(id, extras)| (Some(id), extras)).unzip();
+        let items = extras.into_iter().enumerate().filter_map(|(place, extras)| Some((place, extras.0?))).collect();
+        let mut resolved = match many::resolve(items).await.map_err(Shed::shed) {
+            Ok(resolved) => resolved,
+            Err(Some(shed)) => return Looked::Shed(shed),
+            Err(None) => many::Resolved::default(),
+        };
+        for (place, value) in resolved.answers {
+            found.extend(ids[place].take().zip(typed.restore(value).flatten()));
+        }
+        let (mut missing, mut new_places) = (Vec::new(), Vec::with_capacity(ids.len()));
+        for id in ids {
+            new_places.push(missing.len());
+            missing.extend(id);
+        }
+        if missing.is_empty() {
+            return Looked::Answer(F::from_value(found.into_iter().collect()));
+        }
+        resolved.to_load.iter_mut().for_each(|(place, _)| *place = new_places[*place]);
+        let runner = BatchPermit { found, missing, loads: resolved.to_load, slots: resolved.slots, shape: PhantomData };
+        Looked::Load(Ruled { runner, rules: Rules::new(typed) })
+    }
+}
+
+impl<F, Id, T, Ttl, Unless> Ruled<BatchPermit<F, Id, T>, T, Ttl, Unless>
+where
+    F: RequiredForm<Value: Map<Id = Id, Value = T>>,
+    Id: Clone + Eq + Hash,
+    Ttl: Fn(&T) -> Duration,
+    Unless: Fn(&T) -> bool,
+{
+    pub fn missing<Ids: FromIterator<Id>>(&self) -> Ids {
+        self.runner.missing.iter().cloned().collect()
+    }
+
+    pub async fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> F::Output {
+        let Self { runner: BatchPermit { mut found, missing, mut loads, slots, .. }, rules } = self;
+        loads.iter_mut().for_each(|(_, lookup)| lookup.begin_load(false));
+        let (context, span) = match loads.first() {
+            Some((_, first)) => (
+                first.context_of_body(loads.iter().map(|(_, lookup)| lookup.subject.key.clone()).collect(), &slots),
+                first.count_load(loads.iter().any(|(_, lookup)| lookup.is_unlocked())),
+            ),
+            None => (Context::current(), tracing::Span::none()),
+        };
+        let loaded: HashMap<Id, T> = match F::split(context.around(body).instrument(span).await) {
+            Ok(success) => F::into_value(success).into_iter().collect(),
+            Err(output) => {
+                loads.first().inspect(|(_, first)| first.time_load(false));
+                let old: Vec<(usize, Stored)> =
+                    loads.iter_mut().filter_map(|(place, lookup)| Some((*place, lookup.fail()?))).collect();
+                // A map with gaps would pass for an answer in which those ids do not exist.
+                if old.len() < missing.len() {
+                    return output;
+                }
+                found.extend(
+                    old.into_iter()
+                        .filter_map(|(place, old)| Some((missing[place].clone(), rules.typed.restore(old)??))),
+                );
+                return F::from_value(found.into_iter().collect());
+            }
+        };
+        drop(slots);
+        loads.first().inspect(|(_, first)| first.time_load(true));
+        let stored = many::finish_all(
+            loads.into_iter().map(|(place, lookup)| (lookup, rules.apply(loaded.get(&missing[place])))).collect(),
+        );
+        stored.await;
+        F::from_value(found.into_iter().chain(loaded).collect())
+    }
+}

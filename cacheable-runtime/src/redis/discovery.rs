@@ -1,0 +1,156 @@
+//! Finding the primaries of a Cluster or a Sentinel set, and noticing when they change.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use redis::aio::MultiplexedConnection;
+use redis::{ConnectionInfo, Value};
+use tokio::time::{sleep, timeout};
+
+use super::batch::Operation;
+use super::dial::Obstacle;
+use super::failure::{Failure, parse};
+use super::node::Node;
+use super::topology::{Topology, first_contact};
+
+/// A demoted primary goes on taking writes, so this bounds how long they are lost.
+const SENTINEL_INTERVAL: Duration = Duration::from_millis(200);
+const CLUSTER_INTERVAL: Duration = Duration::from_secs(2);
+const CLUSTER_INTERVAL_IN_TROUBLE: Duration = Duration::from_millis(200);
+
+impl Topology {
+    fn report(&self, result: Result<(), Obstacle>) {
+        self.discovered.send_if_modified(|first| first.is_none() && first.replace(result).is_none());
+    }
+
+    fn is_healthy(&self) -> bool {
+        let primaries = self.primaries();
+        !primaries.is_empty() && primaries.iter().all(|node| node.is_up())
+    }
+
+    pub fn use_single_server(&self) {
+        let seeds = self.network.dialer.seeds.iter();
+        self.assign(seeds.map(|seed| (0, 0, self.node(seed.addr().clone()))).collect());
+        self.report(Ok(()));
+    }
+
+    pub async fn follow_cluster(self: Arc<Self>) {
+        loop {
+            let result = self.read_slots().await;
+            let is_settled = result.is_ok() && self.is_healthy();
+            self.report(result);
+            sleep(CLUSTER_INTERVAL_IN_TROUBLE).await;
+            if is_settled {
+                let trouble = async {
+                    while self.is_healthy() {
+                        sleep(CLUSTER_INTERVAL_IN_TROUBLE).await;
+                    }
+                };
+                tokio::select! {
+                    () = self.is_outdated.notified() => {}
+                    _ = timeout(CLUSTER_INTERVAL, trouble) => {}
+                }
+            }
+        }
+    }
+
+    async fn read_slots(&self) -> Result<(), Obstacle> {
+        let mut informants: Vec<Arc<Node>> = self.primaries().into_iter().filter(|node| node.is_up()).collect();
+        match fastrand::choice(&informants) {
+            Some(informant) => informants = vec![Arc::clone(informant)],
+            None => informants.extend(self.network.dialer.seeds.iter().map(|seed| self.node(seed.addr().clone()))),
+        }
+        let mut answers: FuturesUnordered<_> =
+            informants.iter().map(|informant| self.ask_for_slots(informant)).collect();
+        let mut obstacle = Obstacle::Outage("no node answered".into());
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(ranges) => {
+                    self.assign(ranges);
+                    return Ok(());
+                }
+                Err(found) if matches!(obstacle, Obstacle::Outage(_)) => obstacle = found,
+                Err(_) => {}
+            }
+        }
+        Err(obstacle)
+    }
+
+    async fn ask_for_slots(&self, informant: &Node) -> Result<Vec<(u16, u16, Arc<Node>)>, Obstacle> {
+        first_contact(informant).await?;
+        let question = Operation::Command(redis::cmd("CLUSTER").arg("SLOTS").take());
+        let rows: Vec<Value> =
+            informant.submit(question, false).await.and_then(parse).map_err(|failure| match failure {
+                Failure::Refused(text) if text.contains("cluster support disabled") => {
+                    Obstacle::Setting("the server is not part of a Cluster: use `redis`".into())
+                }
+                Failure::Refused(ref text) if text.starts_with("NOPERM") => Obstacle::Setting(failure.to_string()),
+                failure => Obstacle::Outage(failure.to_string()),
+            })?;
+        let range = |row: Value| {
+            let mut row = row.into_sequence().ok()?.into_iter();
+            let (first, last) = (parse(row.next()?).ok()?, parse(row.next()?).ok()?);
+            let mut primary = row.next()?.into_sequence().ok()?.into_iter();
+            let host: Option<String> = parse(primary.next()?).ok()?;
+            let port = parse(primary.next()?).ok()?;
+            Some((first, last, self.node(self.address(informant, &host.unwrap_or_default(), port))))
+        };
+        let ranges: Vec<_> = rows.into_iter().filter_map(range).collect();
+        if ranges.is_empty() { Err(Obstacle::Outage("the Cluster has no slots".into())) } else { Ok(ranges) }
+    }
+
+    /// Asks one sentinel for as long as it answers with a primary that works, and then the next.
+    pub async fn follow_sentinels(self: Arc<Self>, name: String) {
+        let sentinels = &self.network.dialer.seeds;
+        for (attempt, sentinel) in sentinels.iter().cycle().enumerate() {
+            let mut connection = None;
+            loop {
+                let question = timeout(
+                    self.network.dialer.connect_timeout(),
+                    self.ask_for_primary(sentinel, &mut connection, &name),
+                );
+                match question.await.unwrap_or_else(|_| Err(Obstacle::Outage("no sentinel answered".into()))) {
+                    Ok(primary) => {
+                        self.assign(vec![(0, 0, Arc::clone(&primary))]);
+                        self.report(Ok(()));
+                        sleep(SENTINEL_INTERVAL).await;
+                        if !primary.is_up() {
+                            break;
+                        }
+                    }
+                    Err(obstacle) => {
+                        if attempt + 1 >= sentinels.len() || matches!(obstacle, Obstacle::Setting(_)) {
+                            self.report(Err(obstacle));
+                            sleep(SENTINEL_INTERVAL).await;
+                        }
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn ask_for_primary(
+        &self,
+        sentinel: &ConnectionInfo,
+        connection: &mut Option<MultiplexedConnection>,
+        name: &str,
+    ) -> Result<Arc<Node>, Obstacle> {
+        let dialer = &self.network.dialer;
+        let connection = match connection {
+            Some(connection) => connection,
+            None => {
+                // The URL's database is the primary's. A sentinel has none.
+                let sentinel = sentinel.clone().set_redis_settings(sentinel.redis_settings().clone().set_db(0));
+                connection.insert(dialer.connect(&dialer.client(sentinel)?).await?)
+            }
+        };
+        let primary: Option<(String, u16)> =
+            redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name).query_async(connection).await?;
+        let (host, port) =
+            primary.ok_or_else(|| Obstacle::Setting(format!("the sentinel knows no primary named {name:?}")))?;
+        Ok(self.node(dialer.address(&host, port)))
+    }
+}

@@ -1,0 +1,156 @@
+//! Reading and removing entries and tags.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use redis::Value;
+use smallvec::SmallVec;
+
+use super::batch::Operation;
+use super::failure::{Failure, Outcome, parse};
+use super::lock::expiry;
+use super::node::Node;
+use super::script::script;
+use super::subscriber::Event;
+use super::{Part, Redis, token};
+use crate::clock::millis;
+use crate::key::Key;
+
+/// The tokens of an entry's tags, sorted.
+pub(crate) type TagTokens = SmallVec<[u64; 2]>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Removal {
+    Evict,
+    /// Leaves the backup.
+    Expire,
+    Tag,
+}
+
+impl Redis {
+    /// Joins the next batch of reads. A key of the wrong type reads as missing.
+    pub fn get(&self, key: &Key, part: Part) -> impl Future<Output = Outcome<Option<Vec<u8>>>> + use<> {
+        let answer = self.topology.send(self.slot(key), Operation::Get(self.names.of(key, part)));
+        async {
+            let value = match answer.await? {
+                Value::Array(mut values) => values.pop().unwrap_or(Value::Nil),
+                value => value,
+            };
+            Ok(if let Value::BulkString(bytes) = value { Some(bytes) } else { None })
+        }
+    }
+
+    /// `None` if any of the tags is gone.
+    pub async fn read_tags(&self, tags: &[Key]) -> Outcome<Option<TagTokens>> {
+        Ok(tokens(try_join_all(tags.iter().map(|tag| self.get(tag, Part::Tag))).await?))
+    }
+
+    /// Makes the tags last at least `life`. Missing ones are created, or else make it `None`.
+    pub async fn hold_tags(&self, tags: &[Key], life: Duration, creates: bool) -> Outcome<Option<TagTokens>> {
+        let calls = tags.iter().map(|tag| {
+            let mut call = script!("tag").call(&[&self.names.of(tag, Part::Tag)]);
+            call.arg(if creates { token() } else { String::new() }).arg(expiry(life));
+            self.call(tag.as_bytes(), call)
+        });
+        Ok(tokens(try_join_all(calls).await?))
+    }
+
+    /// Queued at once, ahead of any later read.
+    pub fn remove(self: &Arc<Self>, key: &Key, removal: Removal) -> impl Future<Output = Outcome<()>> + use<> {
+        // The lock comes first: once it is gone, no earlier load can store.
+        let (parts, event): (&[Part], _) = match removal {
+            Removal::Evict => (&[Part::Lock, Part::Backup, Part::Primary], Event::Evicted),
+            Removal::Expire => (&[Part::Lock, Part::Primary], Event::Evicted),
+            Removal::Tag => (&[Part::Tag], Event::TagEvicted),
+        };
+        let at_once = self.unlink(key, parts, event);
+        let (redis, key) = (Arc::clone(self), key.clone());
+        async move {
+            match at_once.await {
+                // While a slot moves, Redis takes its keys one at a time only.
+                Err(Failure::Moving) => {
+                    for part in parts.chunks(1) {
+                        redis.unlink(&key, part, event).await?;
+                    }
+                    Ok(())
+                }
+                outcome => outcome,
+            }
+        }
+    }
+
+    fn unlink(&self, key: &Key, parts: &[Part], event: Event) -> impl Future<Output = Outcome<()>> + use<> {
+        let names: SmallVec<[_; 3]> = parts.iter().map(|&part| self.names.of(key, part)).collect();
+        let mut call = script!("evict").call(&names.iter().collect::<SmallVec<[_; 3]>>());
+        self.announce(&mut call, event, key);
+        self.call(key.as_bytes(), call)
+    }
+
+    /// Removes the entry if it is still the one with this write id.
+    pub async fn discard(&self, key: &Key, write_id: u64) -> Outcome<bool> {
+        let mut call =
+            script!("discard").call(&[&self.names.of(key, Part::Primary), &self.names.of(key, Part::Backup)]);
+        call.arg(&write_id.to_be_bytes()[..]);
+        self.announce(&mut call, Event::Evicted, key);
+        self.call(key.as_bytes(), call).await
+    }
+
+    /// Gives the entry `life` from now. With `oldest`, only lengthens it, and not past that age.
+    pub async fn set_life(&self, key: &Key, life: Duration, oldest: Option<Duration>) -> Outcome<bool> {
+        let mut call =
+            script!("clock", "set_life").call(&[&self.names.of(key, Part::Primary), &self.names.of(key, Part::Backup)]);
+        call.arg(expiry(life)).arg(oldest.map_or(0, millis));
+        self.announce(&mut call, Event::Evicted, key);
+        self.call(key.as_bytes(), call).await
+    }
+
+    /// The time that a key has left, if it exists: `Duration::MAX` for no expiry.
+    pub async fn time_left(&self, key: &Key, part: Part) -> Outcome<Option<Duration>> {
+        let left: i64 = self.call(key.as_bytes(), redis::cmd("PTTL").arg(&self.names.of(key, part)[..]).take()).await?;
+        Ok(if left == -1 { Some(Duration::MAX) } else { u64::try_from(left).ok().map(Duration::from_millis) })
+    }
+
+    /// Removes every entry and tag from the nodes that own these slots. Returns the slots that are now clear.
+    pub async fn clear(&self, slots: &[u16]) -> Vec<u16> {
+        let owns = |node: &Arc<Node>, slot: u16| {
+            self.topology.with_owner(slot, |owner| Arc::ptr_eq(owner, node)) == Some(true)
+        };
+        let clearings = self.topology.primaries().into_iter().map(async |node| {
+            let mut owned: Vec<u16> = slots.iter().copied().filter(|&slot| owns(&node, slot)).collect();
+            let is_clear = !owned.is_empty() && self.clear_node(&node).await.is_ok();
+            // A slot that moved meanwhile may have taken keys along.
+            owned.retain(|&slot| is_clear && owns(&node, slot));
+            owned
+        });
+        join_all(clearings).await.concat()
+    }
+
+    async fn clear_node(&self, node: &Node) -> Outcome<()> {
+        // Locks go in a pass of their own, or a load could store behind the cursor and free its lock ahead of it.
+        for pattern in [self.names.pattern("}:lock"), self.names.pattern("")] {
+            let mut cursor = 0_u64;
+            loop {
+                let scan = redis::cmd("SCAN").arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(500).take();
+                let names: Vec<Vec<u8>>;
+                (cursor, names) = parse(node.submit(Operation::Command(scan), false).await?)?;
+                let unlink =
+                    |name: &Vec<u8>| node.submit(Operation::Command(redis::cmd("UNLINK").arg(&name[..]).take()), false);
+                try_join_all(names.iter().map(unlink)).await?;
+                if cursor == 0 {
+                    break;
+                }
+            }
+        }
+        let mut call = script!("publish").call(&[]);
+        self.announce(&mut call, Event::Cleared, &Key::from("*"));
+        node.submit(Operation::Command(call), false).await.map(drop)
+    }
+}
+
+fn tokens(values: Vec<Option<Vec<u8>>>) -> Option<TagTokens> {
+    let token = |value: Option<Vec<u8>>| u64::from_str_radix(str::from_utf8(&value?).ok()?, 16).ok();
+    let mut tokens: TagTokens = values.into_iter().map(token).collect::<Option<_>>()?;
+    tokens.sort_unstable();
+    Some(tokens)
+}

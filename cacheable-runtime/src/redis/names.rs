@@ -1,0 +1,62 @@
+//! The names of keys and channels. `docs/format.md` lists them.
+
+use smallvec::SmallVec;
+
+use crate::key::Key;
+
+pub(super) type Name = SmallVec<[u8; 56]>;
+
+pub(super) const SLOTS: usize = 16384;
+
+/// One of the Redis keys that a [`Key`] stands for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Part {
+    Primary,
+    Backup,
+    Lock,
+    Tag,
+}
+
+pub(super) struct Names {
+    pub prefix: String,
+    /// Carries the database's number, because channels ignore it.
+    pub events: String,
+}
+
+impl Names {
+    pub fn new(prefix: &str, database: i64) -> Self {
+        Self { prefix: prefix.to_owned(), events: format!("{prefix}:#events:{database}") }
+    }
+
+    pub fn of(&self, key: &Key, part: Part) -> Name {
+        let suffix: &[u8] = match part {
+            Part::Primary => b"}",
+            Part::Backup => b"}:backup",
+            Part::Lock => b"}:lock",
+            Part::Tag => b"}:tag",
+        };
+        let mut name = Name::new();
+        for piece in [self.prefix.as_bytes(), b":{", key.as_bytes(), suffix] {
+            name.extend_from_slice(piece);
+        }
+        name
+    }
+
+    /// A key that is no entry, and that `clear` leaves alone. No prefix can hold a `#`.
+    pub fn own(&self, kind: &str, name: &str, suffix: &str) -> Name {
+        Name::from_vec(format!("{}:#{kind}:{{{name}}}{suffix}", self.prefix).into_bytes())
+    }
+
+    pub fn pattern(&self, suffix: &str) -> String {
+        format!("{}:{{*{suffix}", self.prefix)
+    }
+
+    pub fn heartbeat(&self, origin: &str) -> String {
+        format!("{}:#heartbeat:{origin}", self.prefix)
+    }
+}
+
+/// The Cluster slot of the keys with this text between their braces.
+pub(super) fn slot(hash_tag: &[u8]) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(hash_tag) % SLOTS as u16
+}

@@ -1,0 +1,32 @@
+-- Stores a value if its token still holds the lock, and frees the lock.
+local primary, backup, lock = KEYS[1], KEYS[2], KEYS[3]
+local token, value, channel, message = ARGV[1], ARGV[2], ARGV[5], ARGV[6]
+local life, fallback, is_put = tonumber(ARGV[3]), tonumber(ARGV[4]), ARGV[7] == '1'
+
+local holder = redis.pcall('GET', lock)
+local holds = type(holder) == 'string' and holder:sub(1, 32) == token
+-- A put that lost its lock cannot know whose value is newer, so it leaves none.
+if not holds and not is_put then
+  return 0
+end
+
+redis.call('UNLINK', primary, backup, lock)
+if holds and value ~= '' then
+  local written = now()
+  value = value:sub(1, 24) .. struct.pack('>I6I6', written, life > 0 and written + life or 0) .. value:sub(37)
+  local function set(key, extra)
+    if life > 0 then
+      redis.call('SET', key, value, 'PX', string.format('%.0f', life + extra))
+    else
+      redis.call('SET', key, value)
+    end
+  end
+  set(primary, 0)
+  if fallback > 0 then
+    set(backup, fallback)
+  end
+end
+if is_put or #holder > 32 then
+  redis.pcall('PUBLISH', channel, message)
+end
+return holds and 1 or 0

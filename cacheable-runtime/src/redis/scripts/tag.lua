@@ -1,0 +1,22 @@
+-- Returns a tag's token, and makes the tag last at least `life`, or for ever for 0.
+-- A missing tag takes the token offered, if there is one.
+local tag, offered, life = KEYS[1], ARGV[1], ARGV[2]
+
+local token = redis.pcall('GET', tag)
+if type(token) ~= 'string' or #token ~= 16 or token:find('%X') then
+  if offered == '' then
+    return false
+  end
+  -- Redis's own nonce keeps a second run from restoring an evicted token.
+  local time = redis.call('TIME')
+  token = redis.sha1hex(offered .. time[1] .. time[2]):sub(1, 16)
+  redis.call('SET', tag, token, 'PX', life)
+elseif life == '0' then
+  redis.call('PERSIST', tag)
+else
+  local left = redis.call('PTTL', tag)
+  if left >= 0 and left < tonumber(life) then
+    redis.call('PEXPIRE', tag, life)
+  end
+end
+return token

@@ -1,0 +1,51 @@
+//! Reloading chosen keys on a timer, in one process each time.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::time::Instant;
+
+use super::Loader;
+use crate::policy::LONGEST;
+use crate::state::Job;
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+
+impl<A: Send + 'static> Loader<A> {
+    /// Reloads the entries of these arguments now and every `interval`, whether they are fresh, or Redis has
+    /// dropped them. Readers get the old value meanwhile, and also if a reload fails.
+    ///
+    /// Processes that register the same loader's schedules in the same order take turns: each round runs in one.
+    pub fn reload_every<Arguments>(&self, interval: Duration, arguments: impl Fn() -> Arguments + Send + Sync + 'static)
+    where
+        Arguments: Future<Output: IntoIterator<Item = A, IntoIter: Send> + Send> + Send,
+    {
+        let job: Arc<str> =
+            format!("schedule:{}:{}", self.runner.name, self.schedules.fetch_add(1, Ordering::Relaxed)).into();
+        let (runner, arguments, interval) =
+            (self.runner.clone(), Arc::new(arguments), interval.clamp(SHORTEST_INTERVAL, LONGEST));
+        self.cache.state.tasks.repeat(&self.cache.state, move |state| {
+            let (job, runner, arguments) = (Arc::clone(&job), runner.clone(), Arc::clone(&arguments));
+            async move {
+                let started = Instant::now();
+                let lock = match state.bid_for(&job).await {
+                    Job::Ours(lock) => lock,
+                    Job::AskAgainIn(pause) => return Some(pause.min(interval).min(state.tuning.max_hold)),
+                };
+                match AssertUnwindSafe(async { arguments().await }).catch_unwind().await {
+                    Ok(arguments) => {
+                        let reload = |argument| runner.call_and_log(&state, argument, true);
+                        stream::iter(arguments).for_each_concurrent(runner.concurrency, reload).await;
+                    }
+                    Err(_) => tracing::error!(loader = &*runner.name, "a schedule's list of arguments panicked"),
+                }
+                let rest = interval.saturating_sub(started.elapsed());
+                lock.into_iter().for_each(|lock| lock.rest(rest));
+                Some(rest)
+            }
+        });
+    }
+}

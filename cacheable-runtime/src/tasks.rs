@@ -1,0 +1,82 @@
+//! The one owner of a cache's background tasks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+#[derive(Clone)]
+pub(crate) struct Tasks {
+    /// Lets a guard that is dropped outside the runtime still start its clean-up.
+    runtime: Option<Handle>,
+    stop: CancellationToken,
+    services: TaskTracker,
+    chores: TaskTracker,
+}
+
+impl Tasks {
+    pub fn new() -> Self {
+        Self {
+            runtime: Handle::try_current().ok(),
+            stop: CancellationToken::new(),
+            services: TaskTracker::new(),
+            chores: TaskTracker::new(),
+        }
+    }
+
+    /// Runs work that may last until the cache stops.
+    pub fn service(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(&self.services, work);
+    }
+
+    /// Runs a short exchange with Redis, which a shutdown waits for.
+    pub fn chore(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(&self.chores, work);
+    }
+
+    fn spawn(&self, tracker: &TaskTracker, work: impl Future<Output = ()> + Send + 'static) {
+        if let Some(runtime) = Handle::try_current().ok().or_else(|| self.runtime.clone()) {
+            tracker.spawn_on(self.stop.clone().run_until_cancelled_owned(work), &runtime);
+        }
+    }
+
+    /// Calls `step` on the target, pausing for as long as it says, until it says `None` or the target is gone.
+    pub fn repeat<T, Step>(&self, target: &Arc<T>, mut step: impl FnMut(Arc<T>) -> Step + Send + 'static)
+    where
+        T: Send + Sync + 'static,
+        Step: Future<Output = Option<Duration>> + Send,
+    {
+        let target = Arc::downgrade(target);
+        self.service(async move {
+            while let Some(target) = target.upgrade()
+                && let Some(pause) = step(target).await
+            {
+                tokio::time::sleep(pause).await;
+            }
+        });
+    }
+
+    pub async fn finish_chores(&self, patience: Duration) {
+        self.chores.close();
+        let _ = tokio::time::timeout(patience, self.chores.wait()).await;
+    }
+
+    pub fn stop(&self) {
+        self.stop.cancel();
+    }
+
+    pub fn stop_on_drop(&self) -> DropGuard {
+        self.stop.clone().drop_guard()
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stop.is_cancelled()
+    }
+
+    pub async fn join(&self) {
+        self.services.close();
+        self.services.wait().await;
+    }
+}
