@@ -103,7 +103,8 @@ impl Function {
                     bind(&mut self.arguments, &local.pat, &local.attrs, None);
                     patterns.push(statement.clone());
                 }
-                _ => statement.to_tokens(&mut self.body),
+                Stmt::Local(local) if moves_argument(local) => patterns.push(statement.clone()),
+ _ => statement.to_tokens(&mut self.body),
             }
         }
         self.arguments.retain(|argument| !is_positional(&argument.name));
@@ -116,6 +117,12 @@ impl Function {
         let mut names = self.arguments.iter().map(|argument| &argument.name);
         names.any(|name| is_positional(name) && tokens::find(&init.expr, &name.to_string()).is_some())
     }
+}
+
+/// `let id = id;`, which `#[async_trait]` adds. Left in the body, it is unused if only the key names `id`.
+fn moves_argument(local: &syn::Local) -> bool {
+    let (Pat::Ident(binding), Some(init)) = (&local.pat, &local.init) else { return false };
+    binding.mutability.is_none() && matches!(&*init.expr, Expr::Path(value) if value.path.is_ident(&binding.ident))
 }
 
 /// `#[async_trait]` gives these names to arguments that were patterns.

@@ -97,7 +97,7 @@ impl Lock {
     pub async fn store(mut self, entry: Option<(&[u8], Life)>, is_put: bool) -> Outcome<bool> {
         let (redis, key) = (&self.redis, &self.key);
         let [primary, backup, lock] = [Part::Primary, Part::Backup, Part::Lock].map(|part| redis.names.of(key, part));
-        let mut call = script!("store").call(&[&primary, &backup, &lock]);
+        let mut call = script!("clock", "store").call(&[&primary, &backup, &lock]);
         match entry {
             Some((bytes, life)) => {
                 call.arg(&self.token).arg(bytes).arg(expiry(life.primary)).arg(millis(life.fallback))
