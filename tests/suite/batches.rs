@@ -1,0 +1,125 @@
+//! `#[cacheable_batch]`.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use cacheable_runtime::{Filter, cacheable_batch};
+
+use crate::app::*;
+use crate::filters::members;
+use crate::stage::Stage;
+
+run_on!([Memory, Single, Cluster]:
+    the_body_gets_the_missing_ids_and_shares_entries_with_find,
+    an_eviction_during_the_body_voids_only_its_id,
+    filter_and_fallback_apply_to_each_id,
+);
+run_on!([Memory, Single]: a_batch_waits_for_a_single_load, any_list_and_any_map, a_batch_of_100_000);
+run_on!([Single]: round_trips_do_not_grow_with_the_batch, a_batch_works_without_redis);
+
+type Versions = Result<HashMap<u64, u32>, Failure>;
+
+async fn select(app: &App, ids: &[u64]) -> Versions {
+    let mut versions = HashMap::new();
+    for &id in ids {
+        versions.extend(app.select(id).await?.map(|version| (id, version)));
+    }
+    Ok(versions)
+}
+
+#[cacheable_batch(each = id in ids, key = "user:<id>", sync = true, cache = app.cache)]
+async fn find_many(app: &App, ids: &[u64]) -> Versions {
+    select(app, ids).await
+}
+
+async fn the_body_gets_the_missing_ids_and_shares_entries_with_find(stage: Stage) {
+    let app = stage.app().await;
+    app.crowd(90, async |app, id| find(&app, id).await).await;
+    assert_eq!(find_many(&app, &Vec::from_iter(0..100)).await, Ok((0..100).map(|id| (id, 1)).collect()));
+    assert_eq!((app.loads(), app.cache.stats().function("find_many").loads), (100, 1));
+    for _ in 0..2 {
+        assert_eq!(find_many(&app, &[100, ABSENT, 100, 1]).await, Ok([(1, 1), (100, 1)].into()));
+    }
+    assert_eq!(find_many(&app, &[]).await, Ok(HashMap::new()));
+    assert_eq!((find(&app, 99).await, find(&app, ABSENT).await), (Ok(Some(1)), Ok(None)));
+    assert_eq!((app.loads(), app.cache.stats().function("find_many").loads), (102, 2));
+}
+
+async fn an_eviction_during_the_body_voids_only_its_id(stage: Stage) {
+    let (reader, writer) = stage.two_apps().await;
+    let (hold, batch) = reader.held(async |app| find_many(&app, &[1, 2]).await).await;
+    update(&writer, 1, 2).await;
+    drop(hold);
+    assert_eq!(batch.await.unwrap(), Ok([(1, 1), (2, 1)].into()));
+    assert_eq!((find_many(&writer, &[1, 2]).await, reader.loads()), (Ok([(1, 2), (2, 1)].into()), 3));
+}
+
+async fn filter_and_fallback_apply_to_each_id(stage: Stage) {
+    #[cacheable_batch(each = id in ids, key = "user:<id>", filter = "users", fallback = "1h", cache = app.cache)]
+    async fn guarded(app: &App, ids: &[u64]) -> Versions {
+        select(app, ids).await
+    }
+    let app = stage.app_with(|builder| builder.filter(Filter::bitmap("users"))).await;
+    app.cache.filter("users").unwrap().rebuild(|| members(0..10)).await.unwrap();
+    assert_eq!((guarded(&app, &[1, 2, 50]).await, app.loads()), (Ok([(1, 1), (2, 1)].into()), 2));
+    app.cache.expire("user:1").await.unwrap();
+    app.set_down(true);
+    assert_eq!(guarded(&app, &[1, 2, 50]).await, Ok([(1, 1), (2, 1)].into()));
+    assert_eq!(guarded(&app, &[1, 3]).await, Err(Failure::Down), "a map with a gap would say that 3 does not exist");
+}
+
+async fn a_batch_waits_for_a_single_load(stage: Stage) {
+    let (one, other) = stage.two_apps().await;
+    let (hold, _single) = one.held(async |app| find(&app, 2).await).await;
+    let mut batch = Box::pin(find_many(&other, &[3, 2, 1]));
+    assert!(tokio::time::timeout(crate::stage::SECOND / 20, &mut batch).await.is_err());
+    drop(hold);
+    assert_eq!((batch.await.unwrap().len(), one.loads()), (3, 3));
+}
+
+async fn any_list_and_any_map(stage: Stage) {
+    #[cacheable_batch(each = name in names, key = "<tenant>:<name>", cache = app.cache)]
+    async fn owned(app: &App, tenant: u8, mut names: Vec<String>) -> BTreeMap<String, usize> {
+        names.drain(..).map(|name| (name.clone(), name.len() + usize::from(tenant))).collect()
+    }
+    #[cacheable_batch(each = id in ids, key = "set:<id>", cache = app.cache)]
+    async fn set(app: &App, ids: &BTreeSet<u8>) -> Vec<(u8, u8)> {
+        ids.iter().map(|&id| (id, id)).collect()
+    }
+    let app = stage.app().await;
+    for _ in 0..2 {
+        assert_eq!(owned(&app, 1, vec!["a:b".into()]).await, [("a:b".into(), 4)].into());
+        assert_eq!(set(&app, &[7].into()).await, [(7, 7)]);
+    }
+    assert_eq!(app.cache.stats().loads, 2);
+}
+
+async fn a_batch_of_100_000(stage: Stage) {
+    let (app, ids) = (stage.app().await, Vec::from_iter(0..100_000));
+    for _ in 0..2 {
+        assert_eq!(find_many(&app, &ids).await.unwrap().len(), 100_000);
+    }
+    assert_eq!((app.loads(), app.cache.stats().loads), (100_000, 1));
+}
+
+async fn round_trips_do_not_grow_with_the_batch(stage: Stage) {
+    let (app, proxy) = stage.proxied_app(|builder| builder).await;
+    for (first, size) in [(0, 10), (1000, 100)] {
+        find_many(&app, &Vec::from_iter(first..first + size * 9 / 10)).await.unwrap();
+        // On two threads, the dispatcher can leave with part of a step's requests.
+        let mut fewest = u64::MAX;
+        for round in 0..30 {
+            let cold = (0..size / 10).map(|id| 10_000 + (first + round) * 100 + id);
+            let before = proxy.round_trips();
+            find_many(&app, &Vec::from_iter((first..first + size * 9 / 10).chain(cold))).await.unwrap();
+            fewest = fewest.min(proxy.round_trips() - before);
+        }
+        assert_eq!(fewest, 3, "for {size} ids");
+    }
+}
+
+async fn a_batch_works_without_redis(mut stage: Stage) {
+    let app = stage.app().await;
+    stage.server_mut().process.kill();
+    assert_eq!(find_many(&app, &Vec::from_iter(0..3000)).await.unwrap().len(), 3000);
+    assert_eq!(app.cache.stats().loads, 1);
+}

@@ -1,0 +1,331 @@
+//! Breakdown: flights, the lock, the watchdog and waiting.
+
+
+
+use cacheable_runtime::{Policy, cacheable};
+use cacheable_suite::proxy::Mode;
+use cacheable_suite::until;
+use futures_util::poll;
+
+use crate::app::*;
+use crate::stage::{SECOND, Stage};
+
+const LOCK: &str = "t:{user:1}:lock";
+
+run_on!([Memory, Single, Cluster, Sentinel]: a_stampede_is_one_load);
+run_on!([Memory, Single, Cluster]: different_keys_load_at_once);
+run_on!([Memory, Single]:
+    an_error_is_returned_and_not_stored,
+    a_cancelled_loader_hands_over_to_one_waiter,
+    each_waiter_of_a_failing_load_gets_an_error_of_its_own,
+    a_body_that_never_returns_loses_its_key_at_max_hold,
+    a_body_may_call_its_own_key,
+    a_call_dropped_at_any_await_leaves_the_key_free,
+    a_stored_none_is_a_hit_for_waiters_too,
+    get_or_load_shares_entries_with_the_attribute,
+    a_body_that_stores_nothing_frees_the_lock_at_once,
+);
+run_on!([Single]:
+    without_sync_each_process_loads_and_only_the_lock_holder_stores,
+    when_wait_runs_out_a_process_loads_once_and_stores_nothing,
+    a_holder_whose_lease_lapsed_touches_neither_lock_nor_entry,
+    a_lock_granted_to_a_dropped_call_is_freed,
+    renewal_goes_on_after_one_fails,
+    a_lost_wake_up_is_made_good_by_polling,
+    waiters_are_woken_by_a_message,
+    five_thousand_contended_keys_take_no_more_connections_or_tasks,
+    shutdown_frees_locks,
+    a_hit_is_one_round_trip_and_a_miss_three,
+    concurrent_reads_leave_as_one_mget,
+);
+
+async fn until_awaited(stage: &Stage) {
+    until("a waiter has marked the lock", async || stage.redis::<u8>(&format!("STRLEN {LOCK}")) == 33).await;
+}
+
+async fn a_stampede_is_one_load(stage: Stage) {
+    let ((one, other), hold) = (stage.two_apps().await, stage.database.hold(1));
+    let crowds = [&one, &other].map(|app| app.crowd(250, async |app, _| find(&app, 1).await));
+    one.until_loads(1).await;
+    if !stage.is_in_memory() {
+        until_awaited(&stage).await;
+    }
+    drop(hold);
+    for crowd in crowds {
+        assert_all(crowd.await, Some(1));
+    }
+    assert_eq!(one.loads(), 1);
+}
+
+async fn different_keys_load_at_once(stage: Stage) {
+    let (app, hold) = (stage.app().await, stage.database.hold(100));
+    let crowd = app.crowd(100, async |app, id| find(&app, id).await);
+    app.until_loads(100).await;
+    assert_eq!(app.running(), 100);
+    drop(hold);
+    assert_all(crowd.await, Some(1));
+}
+
+async fn an_error_is_returned_and_not_stored(stage: Stage) {
+    let app = stage.app().await;
+    app.set_down(true);
+    assert_eq!(find(&app, 1).await, Err(Failure::Down));
+    app.set_down(false);
+    assert_eq!(find(&app, 1).await, Ok(Some(1)));
+    let counts = app.cache.stats().function("find");
+    assert_eq!((counts.misses, counts.loads, counts.load_errors, counts.hits), (2, 2, 1, 0));
+}
+
+async fn a_cancelled_loader_hands_over_to_one_waiter(stage: Stage) {
+    let app = stage.app().await;
+    let (_hold, loader) = app.held(async |app| find(&app, 1).await).await;
+    let crowd = app.crowd(50, async |app, _| find(&app, 1).await);
+    loader.abort();
+    assert_all(crowd.await, Some(1));
+    assert_eq!(app.loads(), 2);
+}
+
+async fn each_waiter_of_a_failing_load_gets_an_error_of_its_own(stage: Stage) {
+    let app = stage.app().await;
+    app.set_down(true);
+    let answers = app.crowd(200, async |app, _| find(&app, 1).await).await;
+    assert!(answers.iter().all(|answer| *answer == Err(Failure::Down)));
+    assert_eq!(app.loads(), 200);
+    assert!(app.most_running() <= 33);
+}
+
+async fn a_body_that_never_returns_loses_its_key_at_max_hold(stage: Stage) {
+    let (stuck, other) = stage.two_apps_with(|builder| builder.lease(SECOND / 5).max_hold(SECOND / 2)).await;
+    let (_hold, _call) = stuck.held(async |app| find(&app, 1).await).await;
+    assert_eq!(find(&other, 1).await, Ok(Some(1)));
+    assert_eq!(find(&stuck, 1).await, Ok(Some(1)));
+    assert_eq!(other.cache.stats().unlocked_loads, 0);
+}
+
+async fn a_body_may_call_its_own_key(stage: Stage) {
+    #[cacheable(key = "user:<id>", sync = true, wait = "1h", max_loads = 1, ignore(depth), cache = app.cache)]
+    async fn nested(app: &App, id: u64, depth: u8) -> Answer {
+        match depth {
+            0 => app.select(id).await,
+            1 => Box::pin(nested(app, id + 1, 0)).await,
+            _ => Box::pin(nested(app, id, depth - 1)).await,
+        }
+    }
+    let app = stage.app().await;
+    assert_eq!(nested(&app, 1, 2).await, Ok(Some(1)));
+    assert_eq!(app.loads(), 1);
+}
+
+async fn a_call_dropped_at_any_await_leaves_the_key_free(stage: Stage) {
+    let (app, other) = stage.two_apps().await;
+    for polls in 1.. {
+        let mut call = Box::pin(find(&app, polls));
+        let mut left = polls;
+        let has_finished = std::future::poll_fn(|context| {
+            let is_ready = call.as_mut().poll(context).is_ready();
+            left -= 1;
+            if is_ready || left == 0 { is_ready.into() } else { std::task::Poll::Pending }
+        })
+        .await;
+        drop(call);
+        // Far sooner than the lease.
+        assert_eq!(tokio::time::timeout(20 * SECOND, find(&other, polls)).await, Ok(Ok(Some(1))));
+        if has_finished {
+            assert!(polls > 1);
+            break;
+        }
+    }
+}
+
+async fn a_stored_none_is_a_hit_for_waiters_too(stage: Stage) {
+    let app = stage.app().await;
+    assert_all(app.crowd(50, async |app, _| find(&app, ABSENT).await).await, None);
+    assert_eq!(find(&app, ABSENT).await, Ok(None));
+    assert_eq!((app.loads(), app.cache.stats().hits), (1, 50));
+}
+
+async fn get_or_load_shares_entries_with_the_attribute(stage: Stage) {
+    let app = stage.app().await;
+    assert_eq!(app.cache.get_or_load("user:1", &Policy::new(), || app.select(1)).await, Ok(Some(1)));
+    assert_eq!((find(&app, 1).await, app.loads()), (Ok(Some(1)), 1));
+}
+
+async fn a_body_that_stores_nothing_frees_the_lock_at_once(stage: Stage) {
+    #[derive(Clone, serde::Deserialize)]
+    struct Unencodable;
+
+    impl serde::Serialize for Unencodable {
+        fn serialize<S: serde::Serializer>(&self, _: S) -> Result<S::Ok, S::Error> {
+            Err(serde::ser::Error::custom("no"))
+        }
+    }
+
+    #[cacheable(key = "user:1", unless = |version| *version == 7, cache = app.cache)]
+    async fn excluded(app: &App) -> u32 {
+        7
+    }
+    #[cacheable(key = "user:2", cache = app.cache)]
+    async fn unencodable(app: &App) -> Unencodable {
+        Unencodable
+    }
+    #[cacheable(key = "user:3", cache = app.cache)]
+    async fn panics(app: &App) -> u32 {
+        std::panic::resume_unwind(Box::new(()))
+    }
+    let (app, other) = stage.two_apps().await;
+    excluded(&app).await;
+    unencodable(&app).await;
+    assert!(app.spawn(async |app| panics(&app).await).await.unwrap_err().is_panic());
+    for id in 1..=3 {
+        assert_eq!(tokio::time::timeout(20 * SECOND, find(&other, id)).await, Ok(Ok(Some(1))));
+    }
+    assert_eq!((app.cache.stats().unstorable, app.loads()), (1, 3));
+}
+
+async fn without_sync_each_process_loads_and_only_the_lock_holder_stores(stage: Stage) {
+    #[cacheable(key = "user:<id>", cache = app.cache)]
+    async fn unsynced(app: &App, id: u64) -> Answer {
+        app.select(id).await
+    }
+    let (one, other) = stage.two_apps().await;
+    let (hold, first) = one.held(async |app| unsynced(&app, 1).await).await;
+    assert_eq!(unsynced(&other, 1).await, Ok(Some(1)));
+    assert_eq!((one.loads(), stage.keys("t:{*")), (2, vec![LOCK.to_owned()]));
+    drop(hold);
+    assert_eq!(first.await.unwrap(), Ok(Some(1)));
+    assert_eq!(stage.keys("t:{*"), ["t:{user:1}"]);
+}
+
+async fn when_wait_runs_out_a_process_loads_once_and_stores_nothing(stage: Stage) {
+    #[cacheable(key = "user:<id>", sync = true, wait = "100ms", cache = app.cache)]
+    async fn impatient(app: &App, id: u64) -> Answer {
+        app.select(id).await
+    }
+    let (one, other) = stage.two_apps().await;
+    let (_hold, _holder) = one.held(async |app| find(&app, 1).await).await;
+    assert_eq!(impatient(&other, 1).await, Ok(Some(1)));
+    assert_eq!((other.cache.stats().unlocked_loads, stage.keys("t:{*")), (1, vec![LOCK.to_owned()]));
+}
+
+async fn a_holder_whose_lease_lapsed_touches_neither_lock_nor_entry(stage: Stage) {
+    let (one, other) = stage.two_apps().await;
+    let (first_hold, first) = one.held(async |app| find(&app, 1).await).await;
+    stage.redis::<()>(&format!("DEL {LOCK}"));
+    one.update(1, 2);
+    let (second_hold, second) = other.held(async |app| find(&app, 1).await).await;
+    let token: String = stage.redis(&format!("GET {LOCK}"));
+    drop(first_hold);
+    assert_eq!(first.await.unwrap(), Ok(Some(1)));
+    assert_eq!((stage.redis(&format!("GET {LOCK}")), stage.keys("t:{*}").len()), (token, 0));
+    drop(second_hold);
+    assert_eq!((second.await.unwrap(), find(&one, 1).await), (Ok(Some(2)), Ok(Some(2))));
+}
+
+async fn a_lock_granted_to_a_dropped_call_is_freed(stage: Stage) {
+    let (app, proxy) = stage.proxied_app(|builder| builder.lease(600 * SECOND).max_hold(600 * SECOND)).await;
+    proxy.set(Mode::HoldAnswers);
+    // A put's first request is for the lock.
+    let call = app.spawn(async |app| save(&app, 1, 2).await);
+    until("Redis has granted the lock", async || stage.keys(LOCK).len() == 1).await;
+    call.abort();
+    assert!(call.await.unwrap_err().is_cancelled());
+    proxy.set(Mode::Pass);
+    until("the lock is gone", async || stage.keys(LOCK).is_empty()).await;
+}
+
+async fn renewal_goes_on_after_one_fails(stage: Stage) {
+    let app = stage.app_with(|builder| builder.lease(6 * SECOND)).await;
+    let (hold, call) = app.held(async |app| find(&app, 1).await).await;
+    stage.server().run::<()>("ACL SETUSER default -pexpire");
+    until("a renewal has failed", async || app.cache.stats().redis_errors > 0).await;
+    stage.server().run::<()>("ACL SETUSER default +pexpire");
+    until("two more have not", async || stage.server().calls("pexpire") >= 2).await;
+    drop(hold);
+    assert_eq!(call.await.unwrap(), Ok(Some(1)));
+    assert_eq!(stage.keys("t:{*"), ["t:{user:1}"]);
+}
+
+async fn a_lost_wake_up_is_made_good_by_polling(stage: Stage) {
+    let (holder, (waiter, proxy)) = (stage.app().await, stage.proxied_app(|builder| builder).await);
+    let (hold, _call) = holder.held(async |app| find(&app, 1).await).await;
+    let waiting = waiter.spawn(async |app| find(&app, 1).await);
+    until_awaited(&stage).await;
+    proxy.set(Mode::SwallowSubscribers);
+    drop(hold);
+    assert_eq!(tokio::time::timeout(20 * SECOND, waiting).await.unwrap().unwrap(), Ok(Some(1)));
+    assert_eq!(holder.loads(), 1);
+}
+
+async fn waiters_are_woken_by_a_message(stage: Stage) {
+    let (holder, waiter) = stage.two_apps().await;
+    let mut connection = stage.server().connect().unwrap();
+    let mut channel = connection.as_pubsub();
+    channel.subscribe("t:#events:0").unwrap();
+    find(&holder, 2).await.unwrap();
+    let (hold, _call) = holder.held(async |app| find(&app, 1).await).await;
+    let waiting = waiter.spawn(async |app| find(&app, 1).await);
+    until_awaited(&stage).await;
+    drop(hold);
+    assert_eq!(waiting.await.unwrap(), Ok(Some(1)));
+    let message: String = channel.get_message().unwrap().get_payload().unwrap();
+    assert!(message.starts_with('w') && message.ends_with("user:1"), "a fill that nobody awaits is silent: {message}");
+}
+
+async fn five_thousand_contended_keys_take_no_more_connections_or_tasks(stage: Stage) {
+    let (holder, waiter) = stage.two_apps().await;
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let (idle_tasks, hold) = (tasks(), holder.hold(5000));
+    let loading = holder.crowd(5000, async |app, id| find(&app, id).await);
+    holder.until_loads(5000).await;
+    let waiting = waiter.crowd(5000, async |app, id| find(&app, id).await);
+    until("all wait", async || stage.server().calls("append") >= 5000).await;
+    until("two connections a cache are left, and ours", async || stage.server().info("connected_clients") == "5").await;
+    assert!(tasks() <= idle_tasks + 10_000 + 4);
+    drop(hold);
+    assert_all([loading.await, waiting.await].into_iter().flatten().collect(), Some(1));
+    assert_eq!(holder.loads(), 5000);
+}
+
+async fn shutdown_frees_locks(stage: Stage) {
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let app = stage.app().await;
+    let (hold, call) = app.held(async |app| find(&app, 1).await).await;
+    app.cache.shutdown().await.unwrap();
+    assert_eq!(stage.keys("t:{*").len(), 0);
+    drop(hold);
+    assert_eq!((call.await.unwrap(), find(&app, 2).await), (Ok(Some(1)), Ok(Some(1))));
+    until("no task is left", async || tasks() == 0).await;
+
+    drop(stage.app().await);
+    until("dropping the last handle has ended the tasks too", async || tasks() == 0).await;
+}
+
+async fn a_hit_is_one_round_trip_and_a_miss_three(stage: Stage) {
+    let (app, proxy) = stage.proxied_app(|builder| builder).await;
+    find(&app, 1).await.unwrap();
+    assert_eq!(proxy.round_trips(), 3);
+    find(&app, 1).await.unwrap();
+    assert_eq!(proxy.round_trips(), 4);
+}
+
+async fn concurrent_reads_leave_as_one_mget(stage: Stage) {
+    
+    let builder = stage.builder();
+    // On one thread, all the reads are queued before the dispatcher runs.
+    let test = async move {
+        let app = App { cache: builder.build().await.unwrap(), database: stage.database.clone() };
+        app.crowd(100, async |app, id| find(&app, id).await).await;
+        let before = stage.server().calls("mget");
+        let mut calls: Vec<_> = (0..100).map(|id| Box::pin(find(&app, id))).collect();
+        for call in &mut calls {
+            assert!(poll!(call).is_pending());
+        }
+        for call in calls {
+            assert_eq!(call.await, Ok(Some(1)));
+        }
+        (stage.server().calls("mget") - before, app.loads())
+    };
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let counts = tokio::task::spawn_blocking(move || runtime().block_on(test)).await.unwrap();
+    assert_eq!(counts, (1, 100));
+}
