@@ -61,5 +61,9 @@ async fn an_installed_cache_serves_local_hits_without_allocating_and_exports_met
     })
     .await;
     assert!(seen.iter().any(|(key, _)| key.name() == "cacheable_load_seconds"));
-    assert!(seen.iter().flat_map(|(key, _)| key.labels()).all(|label| ["cache", "installed::find"].contains(&label.value())));
+    assert!(
+        seen.iter()
+            .flat_map(|(key, _)| key.labels())
+            .all(|label| ["cache", "installed::find"].contains(&label.value()))
+    );
 }

@@ -104,7 +104,7 @@ impl Function {
                     patterns.push(statement.clone());
                 }
                 Stmt::Local(local) if moves_argument(local) => patterns.push(statement.clone()),
- _ => statement.to_tokens(&mut self.body),
+                _ => statement.to_tokens(&mut self.body),
             }
         }
         self.arguments.retain(|argument| !is_positional(&argument.name));

@@ -54,7 +54,7 @@ async fn the_documented_acl_is_enough(stage: Stage) {
     app.update(4, 2);
     cache.expire("user:4").await.unwrap();
     app.loader(async |app, id| queued(&app, id).await).serve_queue();
-until("the queue has reloaded it", async || queued(&app, 4).await == Ok(Some(2))).await;
+    until("the queue has reloaded it", async || queued(&app, 4).await == Ok(Some(2))).await;
     assert!(cache.set_ttl("user:1", MINUTE).await.unwrap());
     cache.callers().block(&Caller::named("eve"), MINUTE).await.unwrap();
     cache.evict_tag("users").await.unwrap();
@@ -83,7 +83,10 @@ async fn a_user_without_channels_polls_with_one_warning(stage: Stage) {
 
 async fn databases_stay_apart(stage: Stage) {
     let url = format!("{}/3", stage.server().url());
-    assert_all(vec![find(&stage.app().await, 1).await, find(&stage.app_with(|builder| builder.redis(url)).await, 1).await], Some(1));
+    assert_all(
+        vec![find(&stage.app().await, 1).await, find(&stage.app_with(|builder| builder.redis(url)).await, 1).await],
+        Some(1),
+    );
     assert_eq!(stage.database.loads(), 2);
 }
 
@@ -100,8 +103,9 @@ async fn tls_works_and_checks_the_certificate(stage: Stage) {
     std::fs::write(&certificate, ours.cert.pem()).unwrap();
     std::fs::write(&key, ours.signing_key.serialize_pem()).unwrap();
     let port = port.number;
-    let _server =
-        Server::with(&format!("tls-port {port}\ntls-cert-file {certificate:?}\ntls-key-file {key:?}\ntls-auth-clients no"));
+    let _server = Server::with(&format!(
+        "tls-port {port}\ntls-cert-file {certificate:?}\ntls-key-file {key:?}\ntls-auth-clients no"
+    ));
     let url = format!("rediss://localhost:{port}");
     assert_caches(stage.app_with(|builder| builder.redis(&url).root_certificate(ours.cert.pem())).await).await;
     for (pem, cause) in [(other.cert.pem(), "`redis`: TLS failed"), ("nonsense".into(), "`root_certificate`: ")] {

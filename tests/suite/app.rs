@@ -126,7 +126,10 @@ impl Deref for App {
 }
 
 impl App {
-    pub fn spawn<F: Future<Output: Send> + Send + 'static>(&self, call: impl FnOnce(Self) -> F) -> JoinHandle<F::Output> {
+    pub fn spawn<F: Future<Output: Send> + Send + 'static>(
+        &self,
+        call: impl FnOnce(Self) -> F,
+    ) -> JoinHandle<F::Output> {
         tokio::spawn(call(self.clone()))
     }
 
@@ -142,7 +145,9 @@ impl App {
     }
 
     pub fn loader<F>(&self, call: impl Fn(Self, u64) -> F + Send + Sync + 'static) -> Loader<u64>
-    where F: Future<Output = Answer> + Send + 'static {
+    where
+        F: Future<Output = Answer> + Send + 'static,
+    {
         let app = self.clone();
         self.cache.loader("users", move |id| call(app.clone(), id)).unwrap()
     }

@@ -14,7 +14,8 @@ async fn a_forgotten_eviction_is_reported_and_repaired(stage: Stage) {
     let app = stage.app_with(|builder| builder.audit(0.5).lease(SECOND)).await;
     until("it is cached", async || find(&app, 1).await.is_ok() && app.cache.stats().hits > 0).await;
     app.update(1, 2);
-    until("the audit has reported", async || find(&app, 1).await.is_ok() && app.cache.stats().audit_mismatches > 0).await;
+    until("the audit has reported", async || find(&app, 1).await.is_ok() && app.cache.stats().audit_mismatches > 0)
+        .await;
     let log = stage.log();
     assert!(log.contains("out of date") && log.contains("app::find") && log.contains("key=user:1"), "{log}");
     for _ in 0..20 {
@@ -39,6 +40,9 @@ async fn a_racing_write_or_a_maps_order_is_no_mismatch(stage: Stage) {
     // A later, real mismatch shows that the earlier verdicts are in.
     app.update(2, 2);
     find(&app, 2).await.unwrap();
-    until("the real one is reported", async || stage.logged("key=user:2") == 1 && app.cache.stats().audit_mismatches > 0).await;
+    until("the real one is reported", async || {
+        stage.logged("key=user:2") == 1 && app.cache.stats().audit_mismatches > 0
+    })
+    .await;
     assert_eq!((app.cache.stats().audit_mismatches, app.cache.stats().function("map").audits), (1, 1));
 }

@@ -54,7 +54,11 @@ async fn a_dropped_or_panicking_transaction_still_evicts(stage: Stage) {
             app.cache.deferred(body).await
         };
         let (hold, task) = app.held(transaction).await;
-        if is_dropped { task.abort() } else { drop(hold) }
+        if is_dropped {
+            task.abort()
+        } else {
+            drop(hold)
+        }
         task.await.unwrap_err();
         assert_eq!(find(&app, 1).await, Ok(Some(version)));
     }

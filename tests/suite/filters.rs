@@ -205,7 +205,8 @@ async fn a_filter_with_a_source_is_rebuilt_on_schedule(stage: Stage) {
 
 async fn a_damaged_filter_is_rebuilt_by_one_process(stage: Stage) {
     let (filter, opened) = sourced(1000);
-    let apps = join_all((0..4).map(|_| stage.app_with(|builder| builder.lease(3 * SECOND).filter(filter.clone())))).await;
+    let apps =
+        join_all((0..4).map(|_| stage.app_with(|builder| builder.lease(3 * SECOND).filter(filter.clone())))).await;
     until_ready(&apps[0]).await;
     assert_eq!(opened.load(SeqCst), 1);
     stage.redis::<()>("DEL t:#bloom:{users:7}");

@@ -39,7 +39,7 @@ const GOLDEN: [(Codec, u64, &str); 3] = [
 ];
 
 fn digits(golden: &str) -> String {
- golden.replace("..", &"00".repeat(20)).replace(' ', "")
+    golden.replace("..", &"00".repeat(20)).replace(' ', "")
 }
 
 fn hex(bytes: &[u8]) -> String {
@@ -75,7 +75,8 @@ async fn recorded_entries_open(stage: Stage) {
 
 async fn filters_are_stored_as_these_bytes(stage: Stage) {
     let filters = [Filter::bloom("a", 100, 0.01), Filter::bloom("b", 100, 0.01), Filter::bitmap("c")];
-    let app = stage.app_with(|builder| filters.into_iter().fold(builder, |builder, filter| builder.filter(filter))).await;
+    let app =
+        stage.app_with(|builder| filters.into_iter().fold(builder, |builder, filter| builder.filter(filter))).await;
     app.cache.filter("a").unwrap().rebuild(|| members(42..43)).await.unwrap();
     for name in ["b", "c"] {
         app.cache.filter(name).unwrap().rebuild(|| members(0..0)).await.unwrap();
@@ -85,7 +86,10 @@ async fn filters_are_stored_as_these_bytes(stage: Stage) {
     for name in ["a", "b"] {
         let mut bytes: Vec<u8> = stage.redis(&format!("GET t:#bloom:{{{name}:4}}"));
         bytes[8..20].fill(0);
-        assert_eq!(hex(&bytes), digits("4631 0007 00000040 000000000000 000000000000 000000000001 000000000064 0004400028040050"));
+        assert_eq!(
+            hex(&bytes),
+            digits("4631 0007 00000040 000000000000 000000000000 000000000001 000000000064 0004400028040050")
+        );
     }
     assert_eq!(hex(&stage.redis::<Vec<u8>>("HGET t:#bitmap:{c:49} 0")), format!("{:0<64}", "000000000020"));
 }

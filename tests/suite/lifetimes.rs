@@ -112,7 +112,9 @@ async fn an_operator_can_change_a_lifetime(stage: Stage) {
     let app = stage.app().await;
     assert!(!app.cache.set_ttl("user:1", MINUTE).await.unwrap());
     find(&app, 1).await.unwrap();
-    for (ttl, time, loads) in [(100 * MINUTE, 90 * MINUTE, 1), (MINUTE, 2 * MINUTE, 2), (Policy::NEVER, 999 * MINUTE, 2)] {
+    for (ttl, time, loads) in
+        [(100 * MINUTE, 90 * MINUTE, 1), (MINUTE, 2 * MINUTE, 2), (Policy::NEVER, 999 * MINUTE, 2)]
+    {
         assert!(app.cache.set_ttl("user:1", ttl).await.unwrap());
         stage.age(&app, "user:1", time);
         assert_eq!((find(&app, 1).await, app.loads()), (Ok(Some(1)), loads));

@@ -44,7 +44,10 @@ async fn a_warm_up_reports_failures(stage: Stage) {
     app.cache.expire("user:0").await.unwrap();
     app.set_down(true);
     let report = app.loader(async |app, id| backed_up(&app, id).await).concurrency(1).warm(0..150).await;
-    assert_eq!((report.progress.failed, report.failures.len(), &report.failures[0]), (150, 100, &(0, "Down".to_owned())));
+    assert_eq!(
+        (report.progress.failed, report.failures.len(), &report.failures[0]),
+        (150, 100, &(0, "Down".to_owned()))
+    );
 }
 
 async fn a_schedule_reloads_and_keeps_the_value_if_that_fails(stage: Stage) {

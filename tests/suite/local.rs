@@ -48,7 +48,11 @@ async fn a_process_never_reads_its_own_old_copy(stage: Stage) {
     let app = stage.app().await;
     for version in 2..100 {
         until_local(&app, 1).await;
-        if version % 2 == 0 { update(&app, 1, version).await } else { drop(save(&app, 1, version).await) }
+        if version % 2 == 0 {
+            update(&app, 1, version).await
+        } else {
+            drop(save(&app, 1, version).await)
+        }
         assert_eq!(near(&app, 1).await, Ok(Some(version)));
     }
 }
@@ -118,7 +122,8 @@ async fn a_read_that_an_eviction_overtook_leaves_no_copy(stage: Stage) {
     until("Redis has answered", async || stage.server().calls("mget") > reads || started.elapsed() > SECOND).await;
     update(&writer, 1, 2).await;
     update(&writer, 2, 2).await;
-    until("both messages have arrived", async || reader.cache.stats().local_entries == 0 || started.elapsed() > SECOND).await;
+    until("both messages have arrived", async || reader.cache.stats().local_entries == 0 || started.elapsed() > SECOND)
+        .await;
     proxy.set(Mode::Pass);
     read.await.unwrap().unwrap();
     until("the old value is gone", async || near(&reader, 1).await == Ok(Some(2))).await;

@@ -1,7 +1,5 @@
 //! Breakdown: flights, the lock, the watchdog and waiting.
 
-
-
 use cacheable_runtime::{Policy, cacheable};
 use cacheable_suite::proxy::Mode;
 use cacheable_suite::until;
@@ -309,7 +307,6 @@ async fn a_hit_is_one_round_trip_and_a_miss_three(stage: Stage) {
 }
 
 async fn concurrent_reads_leave_as_one_mget(stage: Stage) {
-    
     let builder = stage.builder();
     // On one thread, all the reads are queued before the dispatcher runs.
     let test = async move {

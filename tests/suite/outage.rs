@@ -71,10 +71,18 @@ async fn calls_go_on_while_redis_is_frozen_or_killed(mut stage: Stage) {
     for is_killed in [false, true] {
         until_redis_hit(&app, 100).await;
         let server = &mut stage.server_mut().process;
-        if is_killed { server.kill() } else { server.freeze() }
+        if is_killed {
+            server.kill()
+        } else {
+            server.freeze()
+        }
         until_degraded(&app).await;
         app.until_loads(app.loads() + 200).await;
-        if is_killed { stage.server_mut().restart() } else { stage.server_mut().process.thaw() }
+        if is_killed {
+            stage.server_mut().restart()
+        } else {
+            stage.server_mut().process.thaw()
+        }
         until_recovered(&app).await;
     }
     is_over.store(true, SeqCst);
@@ -258,7 +266,7 @@ async fn entries_follow_a_slot_that_moves(stage: Stage) {
 }
 
 async fn caching_resumes_after_a_failover(mut stage: Stage) {
- stage.topology = Topology::replicated(stage.topology.kind);
+    stage.topology = Topology::replicated(stage.topology.kind);
     let app = stage.app_with(hasty).await;
     until_redis_hit(&app, 1).await;
     let victim = stage.topology.owner("t:{user:1}");
@@ -272,4 +280,3 @@ async fn caching_resumes_after_a_failover(mut stage: Stage) {
     until_redis_hit(&app, 1).await;
     assert_eq!(find(&stage.app().await, 1).await, Ok(Some(2)));
 }
-

@@ -150,10 +150,13 @@ async fn a_refresh_point_is_one_load_also_after_a_kill(stage: Stage) {
     fleet.all::<u64>(|_| Order::ReadRefreshing);
     for round in 1..=4 {
         let (version, loads) = (fleet.database.commit(1), fleet.loads());
-        let misses = |fleet: &mut Fleet| fleet.all::<Stats>(|_| Order::Stats).iter().map(|stats| stats.misses).sum::<u64>();
+        let misses =
+            |fleet: &mut Fleet| fleet.all::<Stats>(|_| Order::Stats).iter().map(|stats| stats.misses).sum::<u64>();
         let misses_before = misses(&mut fleet);
         stage.age(&app, "refreshing:1", 55 * MINUTE);
-        wait_for("the reload", || fleet.all::<u64>(|_| Order::ReadRefreshing).iter().all(|&read| read == version).then_some(()));
+        wait_for("the reload", || {
+            fleet.all::<u64>(|_| Order::ReadRefreshing).iter().all(|&read| read == version).then_some(())
+        });
         assert_eq!((fleet.loads(), misses(&mut fleet)), (loads + 1, misses_before));
         if round == 2 {
             fleet.workers.remove(0);

@@ -123,7 +123,12 @@ impl Table for u8 {
 struct Connection;
 
 #[cacheable(key = "<T::NAME>:<name>:<suffix>")]
-async fn generic<'a, T, S>(connection: &mut Connection, name: &'a S, other: &'a Connection, suffix: impl Display) -> String
+async fn generic<'a, T, S>(
+    connection: &mut Connection,
+    name: &'a S,
+    other: &'a Connection,
+    suffix: impl Display,
+) -> String
 where
     T: Table,
     S: Display + ?Sized,

@@ -121,7 +121,8 @@ impl Stage {
     }
 
     pub fn keys(&self, pattern: &str) -> Vec<String> {
-        let keys = self.topology.servers.iter().flat_map(|server| server.run::<Vec<String>>(&format!("KEYS {pattern}")));
+        let keys =
+            self.topology.servers.iter().flat_map(|server| server.run::<Vec<String>>(&format!("KEYS {pattern}")));
         let mut keys: Vec<_> = keys.collect();
         keys.sort();
         keys
