@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::error::Error;
-use std::io::Read;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use cacheable_runtime::{Cache, cacheable};
 use cacheable_suite::process::Process;
 use cacheable_suite::server::Server;
-use cacheable_suite::trace::zipf;
+use cacheable_suite::trace::{self, zipf};
 use clap::Parser;
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -40,19 +40,6 @@ async fn product(id: i32) -> Option<String> {
     LOADS.fetch_add(1, Ordering::Relaxed);
     tokio::time::sleep(Duration::from_millis(1)).await;
     Some(format!("product {id}"))
-}
-
-fn read_trace(path: &Path) -> Result<Vec<i32>, Box<dyn Error>> {
-    let mut bytes = std::fs::read(path)?;
-    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("xz")) {
-        let packed = std::mem::take(&mut bytes);
-        lzma_rust2::XzReader::new(&packed[..], true).read_to_end(&mut bytes)?;
-    }
-    let is_text = bytes.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
-    match bytes.as_chunks() {
-        (keys, []) if !is_text => Ok(keys.iter().copied().map(i32::from_be_bytes).collect()),
-        _ => Err("expected a run of big-endian 32-bit keys".into()),
-    }
 }
 
 async fn connect(url: &str, prefix: &str) -> Result<Cache, Box<dyn Error>> {
@@ -101,7 +88,7 @@ async fn conduct(keys: &[i32], trace: Option<&Path>, url: &str) -> Result<(), Bo
 
 async fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     let keys = match &arguments.trace {
-        Some(path) => read_trace(path).map_err(|error| format!("{path:?}: {error}"))?,
+        Some(path) => trace::read(path)?,
         None => zipf(20_000, 100_000, 1).into_iter().map(u32::cast_signed).collect(),
     };
     match (std::env::var("REDIS_URL").ok().filter(|url| !url.is_empty()), &arguments.prefix) {

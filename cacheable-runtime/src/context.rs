@@ -14,6 +14,8 @@ use crate::state::{Cache, State};
 
 pub(crate) static INSTALLED: OnceLock<Cache> = OnceLock::new();
 
+pub(crate) type Postponed = Arc<Mutex<Vec<(Cache, Change)>>>;
+
 tokio::task_local! {
     static CONTEXT: Context;
 }
@@ -23,7 +25,7 @@ pub(crate) struct Context {
     pub cache: Option<Cache>,
     pub held: Option<Arc<Held>>,
     /// Inside `deferred`: the changes that wait for its end.
-    pub deferred: Option<Arc<Mutex<Vec<(Cache, Change)>>>>,
+    pub deferred: Option<Postponed>,
     pub caller: Option<Arc<Caller>>,
     pub errand: Option<Arc<Errand>>,
 }

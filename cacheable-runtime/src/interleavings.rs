@@ -25,10 +25,7 @@ pub(crate) fn switch_point() {
     }
 }
 
-fn explore<Scenario: Future<Output = ()>>(scenario: fn(Arc<World>) -> Scenario)
-where
-    Scenario: 'static,
-{
+fn explore<Scenario: Future<Output = ()> + 'static>(scenario: fn(Arc<World>) -> Scenario) {
     // Never driven, so no `wait` runs out: a lost wake-up shows as a deadlock.
     let timers = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let _entered = timers.enter();

@@ -10,7 +10,7 @@ use crate::key::Key;
 use crate::local::{Entry, Kind, Original, TagCells};
 use crate::observe::{Count, Function, Site, Warning};
 use crate::policy::{Life, Policy};
-use crate::redis::{Attempt, Failure, Lock, LockRequest, Outcome, Redis, TagTokens, nonce};
+use crate::redis::{Attempt, Failure, Lock, LockRequest, Outcome, Redis, TagTokens, nonce, together};
 use crate::state::{Cache, State};
 
 pub(crate) struct Subject {
@@ -111,10 +111,9 @@ impl Subject {
     /// Tries for the lock and captures the tags, in one round trip.
     pub async fn lock(&self, redis: &Arc<Redis>, request: LockRequest<'_>) -> Outcome<(Attempt, TagTokens)> {
         let tuning = &self.state().tuning;
-        let (attempt, tokens) = tokio::join!(
-            redis.lock(&self.key, request, tuning.max_hold),
-            redis.hold_tags(&self.tags, tuning.max_hold + tuning.lease, true),
-        );
+        let attempt = redis.lock(&self.key, request, tuning.max_hold);
+        let tokens = redis.hold_tags(&self.tags, tuning.max_hold + tuning.lease, true);
+        let (attempt, tokens) = together(async { tokio::join!(attempt, tokens) }).await;
         Ok((attempt?, tokens?.ok_or(Failure::Garbled)?))
     }
 

@@ -105,15 +105,9 @@ async fn round_trips_do_not_grow_with_the_batch(stage: Stage) {
     let (app, proxy) = stage.proxied_app(|builder| builder).await;
     for (first, size) in [(0, 10), (1000, 100)] {
         find_many(&app, &Vec::from_iter(first..first + size * 9 / 10)).await.unwrap();
-        // On two threads, the dispatcher can leave with part of a step's requests.
-        let mut fewest = u64::MAX;
-        for round in 0..30 {
-            let cold = (0..size / 10).map(|id| 10_000 + (first + round) * 100 + id);
-            let before = proxy.round_trips();
-            find_many(&app, &Vec::from_iter((first..first + size * 9 / 10).chain(cold))).await.unwrap();
-            fewest = fewest.min(proxy.round_trips() - before);
-        }
-        assert_eq!(fewest, 3, "for {size} ids");
+        let before = proxy.round_trips();
+        find_many(&app, &Vec::from_iter(first..first + size)).await.unwrap();
+        assert_eq!(proxy.round_trips() - before, 3, "for {size} ids");
     }
 }
 

@@ -21,6 +21,8 @@ const SAMPLE: u32 = 32;
 const LISTED: usize = 20;
 const TICK: Duration = Duration::from_secs(1);
 
+type AlarmHook = Arc<dyn Fn(&Alarm) + Send + Sync>;
+
 /// Turns on the watching of traffic: [`Cache::traffic`](crate::Cache::traffic), the alarm, and this
 /// process's part in `cacheable top`.
 #[derive(Clone)]
@@ -28,7 +30,7 @@ const TICK: Duration = Duration::from_secs(1);
 pub struct Monitor {
     window: Duration,
     least_fall: f64,
-    on_alarm: Option<Arc<dyn Fn(&Alarm) + Send + Sync>>,
+    on_alarm: Option<AlarmHook>,
     auto_block: Option<(u32, Duration)>,
 }
 

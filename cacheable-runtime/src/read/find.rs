@@ -47,12 +47,13 @@ impl Lookup {
             self.capture_tags();
         }
         self.subject.check_backlog(redis)?;
-        let primary = redis.get(&self.subject.key, Part::Primary);
-        *tokens = match &self.subject.tags[..] {
-            [] => Some(TagTokens::new()),
-            tags => Box::pin(redis.read_tags(tags)).await?,
+        let key = &self.subject.key;
+        let primary;
+        (primary, *tokens) = match &self.subject.tags[..] {
+            [] => (redis.get(key, Part::Primary).await?, Some(TagTokens::new())),
+            tags => Box::pin(redis.get_tagged(key, tags)).await?,
         };
-        if let Some(bytes) = primary.await?
+        if let Some(bytes) = primary
             && let Some(fresh) = self.judge(redis, &bytes, tokens.as_ref(), read_at)
         {
             return Ok(Some(fresh));

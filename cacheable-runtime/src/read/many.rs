@@ -11,6 +11,7 @@ use super::contend::{Step, Waited};
 use super::slots::{Need, Slots};
 use crate::codec::Stored;
 use crate::error::Overloaded;
+use crate::redis::together;
 use crate::subject::Loaded;
 
 /// Lookups that go to Redis together. More would hold up other callers, and risk the time-out.
@@ -24,12 +25,6 @@ pub(super) struct Resolved {
     pub answers: Vec<(usize, Stored)>,
     pub to_load: Vec<Item>,
     pub slots: Slots,
-}
-
-/// Runs the futures together, and keeps their order.
-async fn together<T>(futures: impl Iterator<Item = impl Future<Output = T>>) -> Vec<T> {
-    // Without Tokio's budget, the requests of a chunk leave in one write.
-    tokio::task::unconstrained(join_all(futures)).await
 }
 
 pub(super) fn resolve(items: Vec<Item>) -> BoxFuture<'static, Result<Resolved, Overloaded>> {
@@ -60,7 +55,7 @@ async fn find_all(mut items: Vec<Item>, resolved: &mut Resolved) -> Vec<Item> {
     let mut missed = Vec::new();
     while !items.is_empty() {
         let mut chunk = items.split_off(items.len().saturating_sub(CHUNK));
-        let hits = together(chunk.iter_mut().map(|(_, lookup)| lookup.find())).await;
+        let hits = together(join_all(chunk.iter_mut().map(|(_, lookup)| lookup.find()))).await;
         for (item, hit) in chunk.into_iter().zip(hits) {
             match hit {
                 Some(value) => resolved.answers.push((item.0, value)),
@@ -79,7 +74,7 @@ async fn contend_in_order(mut pending: Vec<Item>, resolved: &mut Resolved) -> Re
     while !pending.is_empty() {
         let mut chunk = pending.split_off(pending.len().saturating_sub(CHUNK));
         chunk.reverse();
-        let steps = together(chunk.iter_mut().map(|(_, lookup)| lookup.contend())).await;
+        let steps = together(join_all(chunk.iter_mut().map(|(_, lookup)| lookup.contend()))).await;
         let (mut blocked, mut after) = (None, Vec::new());
         for ((place, mut lookup), step) in chunk.into_iter().zip(steps) {
             match step {
@@ -123,7 +118,7 @@ pub(super) fn finish_all(mut loads: Vec<(Box<Lookup>, Loaded)>) -> BoxFuture<'st
             let chunk = loads.split_off(loads.len().saturating_sub(CHUNK));
             let stores: FuturesUnordered<_> =
                 chunk.into_iter().rev().map(|(lookup, loaded)| lookup.finish(loaded)).collect();
-            tokio::task::unconstrained(stores.count()).await;
+            together(stores.count()).await;
         }
     })
 }

@@ -79,6 +79,14 @@ fn parse_url(url: &str) -> Result<ConnectionInfo, String> {
     })
 }
 
+/// The client crate takes any other text for an empty list.
+#[cfg(feature = "tls")]
+fn holds_certificate(pem: &[u8]) -> bool {
+    use rustls::pki_types::CertificateDer;
+    use rustls::pki_types::pem::PemObject;
+    CertificateDer::from_pem_slice(pem).is_ok()
+}
+
 impl Dialer {
     pub fn new(location: &Location, access: Access, timeout: Duration) -> Result<Self, Error> {
         let wrong = |problem: &str| Error::setting(location.setting(), problem);
@@ -101,10 +109,10 @@ impl Dialer {
             root_certificate: access.root_certificate,
             timeout,
         };
-        dialer
-            .client(dialer.template.clone())
-            .map_err(|_| Error::setting("root_certificate", "expected certificates in PEM"))?;
-        Ok(dialer)
+        let is_pem = dialer.client(dialer.template.clone()).is_ok();
+        #[cfg(feature = "tls")]
+        let is_pem = is_pem && dialer.root_certificate.as_deref().is_none_or(holds_certificate);
+        if is_pem { Ok(dialer) } else { Err(Error::setting("root_certificate", "expected certificates in PEM")) }
     }
 
     pub fn database(&self) -> i64 {

@@ -78,7 +78,7 @@ impl Topology {
         Err(obstacle)
     }
 
-    async fn ask_for_slots(&self, informant: &Node) -> Result<Vec<(u16, u16, Arc<Node>)>, Obstacle> {
+    async fn ask_for_slots(&self, informant: &Arc<Node>) -> Result<Vec<(u16, u16, Arc<Node>)>, Obstacle> {
         first_contact(informant).await?;
         let question = Operation::Command(redis::cmd("CLUSTER").arg("SLOTS").take());
         let rows: Vec<Value> =

@@ -1,5 +1,7 @@
 //! Checks of the servers that an operator would otherwise make by hand.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 
 use super::Redis;
@@ -92,7 +94,7 @@ impl Redis {
     }
 }
 
-async fn ask<T: redis::FromRedisValue>(node: &Node, command: redis::Cmd) -> Outcome<T> {
+async fn ask<T: redis::FromRedisValue>(node: &Arc<Node>, command: redis::Cmd) -> Outcome<T> {
     parse(node.submit(Operation::Command(command), false).await?)
 }
 

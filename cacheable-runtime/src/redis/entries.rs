@@ -13,7 +13,7 @@ use super::lock::expiry;
 use super::node::Node;
 use super::script::script;
 use super::subscriber::Event;
-use super::{Part, Redis, token};
+use super::{Part, Redis, together, token};
 use crate::clock::millis;
 use crate::key::Key;
 
@@ -41,6 +41,11 @@ impl Redis {
         }
     }
 
+    /// The primary and its tags, in one round trip.
+    pub async fn get_tagged(&self, key: &Key, tags: &[Key]) -> Outcome<(Option<Vec<u8>>, Option<TagTokens>)> {
+        together(async { tokio::try_join!(self.get(key, Part::Primary), self.read_tags(tags)) }).await
+    }
+
     /// `None` if any of the tags is gone.
     pub async fn read_tags(&self, tags: &[Key]) -> Outcome<Option<TagTokens>> {
         Ok(tokens(try_join_all(tags.iter().map(|tag| self.get(tag, Part::Tag))).await?))
@@ -53,7 +58,7 @@ impl Redis {
             call.arg(if creates { token() } else { String::new() }).arg(expiry(life));
             self.call(tag.as_bytes(), call)
         });
-        Ok(tokens(try_join_all(calls).await?))
+        Ok(tokens(together(async { try_join_all(calls).await }).await?))
     }
 
     /// Queued at once, ahead of any later read.
@@ -126,7 +131,7 @@ impl Redis {
         join_all(clearings).await.concat()
     }
 
-    async fn clear_node(&self, node: &Node) -> Outcome<()> {
+    async fn clear_node(&self, node: &Arc<Node>) -> Outcome<()> {
         // Locks go in a pass of their own, or a load could store behind the cursor and free its lock ahead of it.
         for pattern in [self.names.pattern("}:lock"), self.names.pattern("")] {
             let mut cursor = 0_u64;

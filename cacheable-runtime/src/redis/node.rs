@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::batch::{self, Operation, Request};
 use super::dial::{Dialer, Obstacle};
 use super::failure::{Failure, Outcome, parse};
+use super::gather;
 use super::names::Name;
 use crate::clock::{AtomicMoment, Moment, Throttle};
 
@@ -79,17 +80,25 @@ impl Node {
     }
 
     /// Queues the request now, ahead of any made later. It runs even if the future is dropped.
-    pub fn submit(&self, operation: Operation, is_asking: bool) -> impl Future<Output = Outcome<Value>> + use<> {
+    pub fn submit(
+        self: &Arc<Self>,
+        operation: Operation,
+        is_asking: bool,
+    ) -> impl Future<Output = Outcome<Value>> + use<> {
         let (reply, answer) = oneshot::channel();
-        let request = Request { operation, is_asking, queued_at: Moment::now(), reply };
-        let is_first = self.queue.lock().as_mut().is_some_and(|queue| {
-            queue.push_back(request);
-            queue.len() == 1
+        gather::enqueue(self, Request { operation, is_asking, queued_at: Moment::now(), reply });
+        async { answer.await.unwrap_or(Err(Failure::CutOff)) }
+    }
+
+    pub fn enqueue(&self, requests: impl IntoIterator<Item = Request>) {
+        let was_empty = self.queue.lock().as_mut().is_some_and(|queue| {
+            let was_empty = queue.is_empty();
+            queue.extend(requests);
+            was_empty
         });
-        if is_first {
+        if was_empty {
             self.has_work.notify_one();
         }
-        async { answer.await.unwrap_or(Err(Failure::CutOff)) }
     }
 
     /// When Redis's clock reaches `millis`, or a little before.
@@ -107,7 +116,7 @@ impl Node {
         }
     }
 
-    async fn keep_connected(&self, network: &Network) {
+    async fn keep_connected(self: &Arc<Self>, network: &Network) {
         let mut pause = Duration::ZERO;
         loop {
             let obstacle = match timeout(network.dialer.connect_timeout(), self.connect(network)).await {
@@ -219,7 +228,7 @@ impl Node {
         requests
     }
 
-    async fn keep_time(&self) -> String {
+    async fn keep_time(self: &Arc<Self>) -> String {
         loop {
             sleep(PING_INTERVAL).await;
             let sent_at = Moment::now();

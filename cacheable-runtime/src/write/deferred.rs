@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 
 use crate::backlog::Change;
-use crate::context::Context;
+use crate::context::{Context, Postponed};
 use crate::state::Cache;
 
 /// If the future is dropped or panics, its commit may be on the way.
-struct Pending(Arc<Mutex<Vec<(Cache, Change)>>>);
+struct Pending(Postponed);
 
 impl Pending {
     fn take_by_cache(&self) -> Vec<(Cache, Vec<Change>)> {

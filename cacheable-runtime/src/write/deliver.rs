@@ -11,7 +11,7 @@ use crate::backlog::Change;
 use crate::clock::Moment;
 use crate::context::Context;
 use crate::error::Error;
-use crate::redis::{Failure, Outcome, Redis, Removal};
+use crate::redis::{Failure, Outcome, Redis, Removal, together};
 use crate::state::{Cache, State, call_hook};
 
 /// Changes that go to Redis together.
@@ -66,10 +66,8 @@ impl State {
                 // One time-out is enough for a caller to lose.
                 Err(Failure::TimedOut) => vec![Err(Failure::TimedOut); count],
                 _ => {
-                    join_all(
-                        underway.changes[start..].iter().map(|change| self.send(redis, change)).collect::<Vec<_>>(),
-                    )
-                    .await
+                    let sends = underway.changes[start..].iter().map(|change| self.send(redis, change));
+                    together(async { join_all(sends.collect::<Vec<_>>()).await }).await
                 }
             };
             for (change, outcome) in underway.changes.split_off(start).into_iter().zip(outcomes) {
