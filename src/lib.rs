@@ -36,3 +36,18 @@ pub async fn until(what: &str, mut probe: impl AsyncFnMut() -> bool) {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }
+
+/// Compiles the Rust in the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident)*) => {$(
+            #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+            mod $page {}
+        )*};
+    }
+    pages!(failures options writes warming settings operations testing);
+
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+}
