@@ -1,0 +1,54 @@
+use cacheable_runtime::{cache_evict, cache_put, cacheable, cacheable_batch};
+
+#[cacheable(key = "user:<id>", nul_ttl = "5m")]
+async fn misspelt(id: u64) -> Option<u64> { Some(id) }
+
+#[cacheable(sync = true)]
+async fn no_key() -> u64 { 1 }
+
+#[cacheable(key = "user:<id>", sync = true, sync = false)]
+async fn twice(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", sync = "true")]
+async fn quoted_flag(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", condition = "id > 0")]
+async fn quoted_code(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", ttl = "5 minuts")]
+async fn unknown_unit(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", ttl = 300)]
+async fn no_unit(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", ttl = "0s")]
+async fn no_life(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", jitter = "5..1m")]
+async fn backwards(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", ttl = "1m", refresh_ahead = "5m")]
+async fn born_due(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", background = true)]
+async fn nothing_to_serve(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<id>", max_loads = 0)]
+async fn no_loads(id: u64) -> u64 { id }
+
+#[cacheable(key = "user:<shop>:<id>", filter = "users")]
+async fn which_member(shop: u64, id: u64) -> Option<u64> { Some(shop + id) }
+
+#[cache_evict(key = "user:<id>", ttl = "5m")]
+async fn foreign_option(id: u64) { drop(id.to_string()) }
+
+#[cache_put(key = "user:<result>")]
+async fn key_from_result() -> u64 { 1 }
+
+#[cacheable_batch(key = "user:<id>")]
+async fn no_each(ids: &[u64]) -> usize { ids.len() }
+
+// Each function is still emitted, so its callers raise no second error.
+fn main() {
+    let _ = (misspelt(1), no_key(), twice(1), unknown_unit(1), key_from_result());
+}
