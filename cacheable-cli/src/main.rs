@@ -1,0 +1,83 @@
+//! `cacheable`: an operator's view of a cache in Redis. `docs/cli.md` is its manual.
+
+mod arguments;
+mod callers;
+mod doctor;
+mod entries;
+mod filter;
+mod output;
+mod top;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use cacheable_runtime::{Cache, Listing, Settings};
+use clap::Parser;
+use serde_json::json;
+
+use self::arguments::{Arguments, Command, Connection};
+use self::output::{Exit, Failure, Outcome, write_lines};
+
+/// An operator is often further from Redis than the application is.
+const REDIS_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let (written, exit) = match Arguments::try_parse() {
+        Err(help) if !help.use_stderr() => (help.print(), Exit::Done),
+        Err(mistake) => (write_lines(io::stderr(), mistake.to_string().lines()), Exit::Usage),
+        Ok(arguments) => match (arguments.json, run(arguments).await) {
+            (false, Ok(answer)) => (write_lines(io::stdout(), answer.lines), answer.exit),
+            (true, Ok(answer)) => (write_lines(io::stdout(), [answer.json.to_string()]), answer.exit),
+            (false, Err(Failure { message, exit })) => (write_lines(io::stderr(), [format!("error: {message}")]), exit),
+            (true, Err(Failure { message, exit })) => {
+                (write_lines(io::stderr(), [json!({ "error": message }).to_string()]), exit)
+            }
+        },
+    };
+    match written {
+        // A reader such as `head` may leave early.
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => ExitCode::FAILURE,
+        _ => ExitCode::from(exit as u8),
+    }
+}
+
+async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
+    let cache = &connect(connection).await?;
+    match command {
+        Command::Top { once } if once || json || !console::user_attended() => top::once(cache).await,
+        Command::Top { .. } => top::live(cache).await,
+        Command::Get { key } => entries::get(cache, &key).await,
+        Command::Evict { keys, tag } => entries::evict(cache, &keys, tag).await,
+        Command::Expire { key } => entries::expire(cache, &key).await,
+        Command::Ttl { key, time } => entries::ttl(cache, &key, time).await,
+        Command::Block(listed) => callers::add(cache, Listing::Blocked, listed).await,
+        Command::Allow(listed) => callers::add(cache, Listing::Allowed, listed).await,
+        Command::Unblock { caller } => callers::remove(cache, &caller).await,
+        Command::Callers => callers::show(cache).await,
+        Command::Filter { name, action } => filter::run(cache, &name, action).await,
+        Command::Doctor => doctor::run(cache).await,
+    }
+}
+
+async fn connect(
+    Connection { redis, redis_cluster, redis_sentinel, sentinel_name, prefix }: Connection,
+) -> Result<Cache, Failure> {
+    // Without a monitor, or this process would show in `top`.
+    let options: Settings = serde_json::from_value(json!({
+        "redis": redis,
+        "redis_cluster": redis_cluster,
+        "redis_sentinel": redis_sentinel,
+        "sentinel_name": sentinel_name,
+        "prefix": prefix,
+        "monitor": false,
+    }))
+    .map_err(|error| Failure::usage(error.to_string()))?;
+    let builder = Cache::builder().in_memory().redis_timeout(REDIS_TIMEOUT);
+    let cache = builder.settings(&Settings::from_env()?)?.settings(&options)?.build().await?;
+    match cacheable_runtime::__private::admin::prefix(&cache) {
+        Ok(_) => Ok(cache),
+        Err(_) => Err(Failure::usage("say where Redis is, with `--redis redis://host` or CACHEABLE_REDIS")),
+    }
+}

@@ -1,0 +1,249 @@
+//! The program, run as an operator would, beside an application's cache.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::process::Command;
+
+use cacheable_runtime::{Builder, Cache, Caller, Codec, Filter, Listing, Monitor, cacheable};
+use cacheable_suite::server::{Port, Server};
+use cacheable_suite::topology::{Kind, Topology};
+use cacheable_suite::{PATIENCE, until};
+use serde_json::{Value, json};
+
+struct Run {
+    code: i32,
+    out: String,
+    error: String,
+}
+
+fn run_with(variables: &[(&str, &str)], words: &[&str]) -> Run {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cacheable"));
+    command.env_clear().env("CACHEABLE_REDIS_TIMEOUT", "20s").envs(variables.iter().copied()).args(words);
+    let output = command.output().unwrap();
+    let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    let is_wild = |c: char| (c.is_control() && c != '\n') || c == '\u{202e}';
+    assert!(!out.contains(is_wild) && !error.contains(is_wild), "{out:?} {error:?}");
+    Run { code: output.status.code().unwrap(), out, error }
+}
+
+struct Shop {
+    server: Server,
+    cache: Cache,
+}
+
+impl Shop {
+    async fn start(adjust: impl FnOnce(Builder) -> Builder) -> Self {
+        let server = Server::start();
+        let builder = Cache::builder().redis(server.url()).prefix("shop").redis_timeout(PATIENCE);
+        Self { cache: adjust(builder).build().await.unwrap(), server }
+    }
+
+    fn run(&self, line: &str) -> Run {
+        let words: Vec<&str> = line.split(' ').collect();
+        run_with(&[("CACHEABLE_REDIS", &self.server.url()), ("CACHEABLE_PREFIX", "shop")], &words)
+    }
+
+    fn json(&self, line: &str) -> Value {
+        let run = self.run(&format!("{line} --json"));
+        serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{}{}", run.out, run.error))
+    }
+
+    #[track_caller]
+    fn says(&self, line: &str, code: i32, text: &str) {
+        let run = self.run(line);
+        assert!(
+            run.code == code && (run.out.clone() + &run.error).contains(text),
+            "{}: {}{}",
+            run.code,
+            run.out,
+            run.error
+        );
+    }
+}
+
+#[cacheable(key = "user:<name>", ttl = "10m", jitter = "0s", fallback = "1h", tags = "users", cache = cache)]
+async fn user(cache: &Cache, name: &str) -> Option<BTreeMap<String, String>> {
+    (!name.starts_with("nobody")).then(|| [("name".to_owned(), name.to_owned())].into())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn get_shows_the_value_and_its_lifetimes_under_either_codec() {
+    for codec in [Codec::MessagePack, Codec::Json] {
+        let shop = Shop::start(|builder| builder.codec(codec)).await;
+        user(&shop.cache, "ada").await;
+        user(&shop.cache, "nobody").await;
+        let entry = shop.json("get user:ada");
+        assert_eq!((&entry["primary"]["value"], &entry["lock"]), (&json!({"name": "ada"}), &Value::Null));
+        assert!((500_000..=600_000).contains(&entry["primary"]["ttl_ms"].as_u64().unwrap()));
+        assert!(entry["backup"]["ttl_ms"].as_u64().unwrap() > 3_600_000);
+        shop.says("get shop:{user:ada}:backup", 0, "\"name\": \"ada\"");
+        shop.says("get user:nobody", 0, "value    None");
+        shop.says("get user:eve", 1, "no entry at shop:{user:eve}");
+        shop.says("get blog:{user:ada}", 2, "--prefix blog");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn get_shows_what_json_lacks_and_garbage_and_a_lock() {
+    #[cacheable(key = "grid", cache = cache)]
+    async fn grid(cache: &Cache) -> BTreeMap<(u8, u8), f64> {
+        [((1, 2), f64::NAN)].into()
+    }
+    let shop = Shop::start(|builder| builder).await;
+    grid(&shop.cache).await;
+    assert_eq!(shop.json("get grid")["primary"]["value"], json!({"[1,2]": "NaN"}));
+    shop.server.run::<()>("SET shop:{junk} \x1b[2J");
+    shop.says("get junk", 0, "unreadable: 4 bytes");
+    shop.server.run::<()>("SET shop:{slow}:lock \x1b[2J EX 600");
+    shop.says("get slow", 1, "held by a load");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn control_characters_never_reach_the_terminal() {
+    let shop = Shop::start(|builder| builder).await;
+    let name = "\x1b[2J\u{9b}\x7f\u{202e}\r";
+    user(&shop.cache, name).await;
+    let key = cacheable_runtime::key!("user:<name>");
+    assert_eq!(shop.json(&format!("get {key}"))["primary"]["value"]["name"], name);
+    shop.says(&format!("get {key}"), 0, "\\u001b[2J\\u009b\\u007f\\u202e\\r");
+    shop.says(&format!("block {name}x"), 0, "blocked name:%1B");
+    shop.says(&format!("ttl key {name}"), 2, "not a duration");
+    shop.says(name, 2, "unrecognized");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn entries_can_be_evicted_expired_and_given_a_lifetime() {
+    let shop = Shop::start(|builder| builder).await;
+    user(&shop.cache, "ada").await;
+    shop.says("ttl user:ada 2h", 0, "expires in 2h");
+    assert!(shop.json("ttl user:ada")["ttl_ms"].as_u64().unwrap() > 7_000_000);
+    shop.says("ttl user:ada never", 0, "never expires");
+    assert_eq!(shop.server.run::<i64>("TTL shop:{user:ada}"), -1);
+    shop.says("ttl user:ada 300", 2, "with a unit");
+
+    shop.says("expire user:ada", 0, "expired shop:{user:ada}");
+    assert_eq!(shop.server.run::<Vec<String>>("KEYS shop:{user:*"), ["shop:{user:ada}:backup"]);
+    shop.says("ttl user:ada 5m", 1, "no entry");
+    shop.says("evict user:ada user:eve", 0, "evicted shop:{user:ada}");
+    shop.says("get user:ada", 1, "no entry");
+
+    user(&shop.cache, "ada").await;
+    shop.says("evict --tag users", 0, "evicted the tag");
+    user(&shop.cache, "ada").await;
+    assert_eq!(shop.cache.stats().loads, 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_block_reaches_the_application() {
+    let shop = Shop::start(|builder| builder).await;
+    let (callers, eve) = (shop.cache.callers(), "10.1.2.3".parse::<Caller>().unwrap());
+    shop.says("block 10.0.0.0/8 --for forever", 0, "never expires");
+    until("the block arrives", async || callers.listing(&eve) == Some(Listing::Blocked)).await;
+    assert_eq!(shop.json("callers"), json!([{"caller": "10.0.0.0/8", "listing": "blocked", "ttl_ms": null}]));
+    shop.says("unblock 10.1.2.3", 1, "a range that covers it is still blocked");
+    shop.says("unblock 10.0.0.0/8", 0, "off its list");
+    until("the block ends", async || callers.listing(&eve).is_none()).await;
+
+    shop.says("allow 10.0.0.0/8", 0, "expires in 1h");
+    shop.says("block 10.1.2.3", 1, "no effect");
+    shop.says("block 10.1.2.300", 2, "not an address");
+    shop.says("block eve --for 0s", 2, "above zero");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn filters_can_be_read_and_changed() {
+    let shop =
+        Shop::start(|builder| builder.filter(Filter::bloom("users", 200, 1e-6)).filter(Filter::bitmap("ids"))).await;
+    shop.says("filter users", 1, "no filter \"users\" has been built");
+    for name in ["users", "ids"] {
+        let filter = shop.cache.filter(name).unwrap();
+        filter.rebuild(|| futures_util::stream::iter((0..100).map(Ok::<_, Infallible>))).await.unwrap();
+        shop.says(&format!("filter {name} contains 7"), 0, "may exist");
+        shop.says(&format!("filter {name} contains -5"), 1, "ruled out");
+        shop.says(&format!("filter {name} add -5"), 0, "added");
+        assert!(filter.contains(-5).await.unwrap());
+    }
+    shop.says("filter users", 0, "101 of 200 (50% full)");
+    shop.says("filter users remove 7", 2, "not a bitmap");
+    shop.says("filter ids remove 7", 0, "removed");
+    shop.says("filter ids contains 7", 1, "ruled out");
+    shop.says("filter ids add seven", 2, "holds integers");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn top_adds_up_all_processes() {
+    let shop = Shop::start(|builder| builder).await;
+    shop.says("top", 1, "give the application's cache a `monitor`");
+    let builder =
+        Cache::builder().redis(shop.server.url()).prefix("shop").redis_timeout(PATIENCE).monitor(Monitor::new());
+    let caches = [builder.clone().build().await.unwrap(), builder.build().await.unwrap()];
+    let mut unknown = 0;
+    until("top shows the flood", async || {
+        for cache in &caches {
+            futures_util::future::join_all((0..200).map(|_| user(cache, "ada"))).await;
+            unknown += 1;
+            Caller::named("eve").scope(user(cache, &format!("nobody{unknown}"))).await;
+        }
+        let top = shop.json("top");
+        top["processes"].as_array().unwrap().len() == 2
+            && top["total"]["hit_rate"].as_f64() > Some(0.9)
+            && top["hot_keys"][0]["name"] == "user:ada"
+            && top["callers"][0]["name"] == "name:eve"
+    })
+    .await;
+    shop.says("top", 0, "all 2");
+}
+
+#[test]
+fn doctor_checks_every_shard() {
+    let topology = Topology::start(Kind::Cluster);
+    let run = run_with(&[], &["doctor", "--json", "--redis-cluster", &topology.servers[0].url()]);
+    let findings: Vec<Value> = serde_json::from_str(&run.out).unwrap();
+    let count = |check: &str, severity: &str| {
+        findings.iter().filter(|finding| finding["check"] == check && finding["severity"] == severity).count()
+    };
+    let counts = [count("version", "ok"), count("eviction policy", "warning"), count("acl", "ok")];
+    assert_eq!((run.code, counts), (0, [3, 3, 1]), "{}", run.out);
+}
+
+#[test]
+fn doctor_names_missing_rights() {
+    let server = Server::with("maxmemory 100mb\nmaxmemory-policy volatile-lru");
+    let doctor = |rights: &str| {
+        server.run::<()>(&format!("ACL SETUSER app reset on >secret ~* +@all {rights}"));
+        run_with(&[("CACHEABLE_USER", "app"), ("CACHEABLE_PASSWORD", "secret")], &["doctor", "--redis", &server.url()])
+    };
+    let run = doctor("allchannels");
+    assert!(run.code == 0 && run.out.lines().all(|line| line.starts_with("ok")), "{}", run.out);
+    let run = doctor("resetchannels -pexpire");
+    assert!(
+        run.code == 1 && run.out.contains("needed by the cache: pexpire") && run.out.contains("will poll"),
+        "{}",
+        run.out
+    );
+    let run = doctor("allchannels -xadd");
+    assert!(run.code == 0 && run.out.contains("needed by reload queues: xadd"), "{}", run.out);
+}
+
+#[test]
+fn failures_have_a_message_and_an_exit_code() {
+    let (port, server) = (Port::free(), Server::with("requirepass right"));
+    let nowhere = format!("redis://127.0.0.1:{}", port.number);
+    for command in ["top", "get a", "evict a", "expire a", "ttl a 1m", "block a", "unblock a", "filter a", "doctor"] {
+        let run = run_with(&[("CACHEABLE_REDIS", &nowhere)], &command.split(' ').collect::<Vec<_>>());
+        assert_eq!(run.code, 3, "{command}: {}{}", run.out, run.error);
+    }
+    let run = run_with(&[], &["get", "a", "--json", "--redis", &nowhere]);
+    assert_eq!((run.out.as_str(), run.error.trim()), ("", r#"{"error":"Redis is unreachable"}"#));
+
+    for (variables, cause) in [
+        (&[][..], "say where Redis is"),
+        (&[("CACHEABLE_REDIS", &*server.url()), ("CACHEABLE_PASSWORD", "hunter2")], "refused the user or password"),
+        (&[("CACHEABLE_REDIS", "redis://:hunter2@")], "expected a URL"),
+        (&[("CACHEABLE_PREFX", "shop")], "`CACHEABLE_PREFX`: no such setting"),
+        (&[("CACHEABLE_LEASE", "3")], "`CACHEABLE_LEASE`: \"3\" is not a duration"),
+    ] {
+        let run = run_with(variables, &["get", "a"]);
+        assert!(run.code == 2 && run.error.contains(cause) && !run.error.contains("hunter2"), "{}", run.error);
+    }
+}
