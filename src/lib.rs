@@ -3,6 +3,7 @@
 
 pub mod drill;
 pub mod file_db;
+pub mod postgres;
 pub mod process;
 pub mod proxy;
 pub mod server;

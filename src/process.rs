@@ -33,9 +33,15 @@ impl Process {
         writeln!(input, "{}", serde_json::to_string(message).expect("JSON")).expect("a running process");
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self) -> T {
+    /// Empty once the process has ended.
+    pub fn read_line(&mut self) -> String {
         let mut line = String::new();
         self.output.as_mut().expect("a pipe from the process").read_line(&mut line).expect("text");
+        line
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> T {
+        let line = self.read_line();
         serde_json::from_str(&line).unwrap_or_else(|error| panic!("the process answered {line:?}: {error}"))
     }
 

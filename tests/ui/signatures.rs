@@ -24,8 +24,8 @@ async fn not_a_value() -> Connection { Connection }
 async fn never_none(id: u64) -> Result<u64, ()> { Ok(id) }
 
 #[cacheable(key = "user:<id>")]
-async fn wrong_body(id: u64) -> Result<Option<String>, ()> {
-    Ok(Some(id))
+async fn wrong_body(id: u64) -> String {
+    id
 }
 
 fn main() {}
