@@ -25,7 +25,7 @@ pub async fn add(cache: &Cache, listing: Listing, Listed { caller, time }: Liste
     let is_exempt = listing == Listing::Blocked && callers.listing(&caller) == Some(Listing::Allowed);
     let caveat = is_exempt.then(|| "but an allowed range covers it, so the block has no effect".to_owned());
     let line = format!("{} {caller}; {}", word(listing), expiry(time));
-    Ok(Answer::new([line].into_iter().chain(caveat), as_json(&caller, listing, time)).is_yes(!is_exempt))
+    Ok(Answer::new([line].into_iter().chain(caveat), as_json(&caller, listing, time)).succeeds_if(!is_exempt))
 }
 
 pub async fn remove(cache: &Cache, caller: &Caller) -> Outcome {
@@ -34,7 +34,7 @@ pub async fn remove(cache: &Cache, caller: &Caller) -> Outcome {
     let line = if was_listed { format!("{caller} is off its list") } else { format!("{caller} was on no list") };
     let caveat = by_range.map(|listing| format!("a range that covers it is still {}", word(listing)));
     let json = json!({ "caller": caller.to_string(), "removed": was_listed, "listing": by_range });
-    Ok(Answer::new([line].into_iter().chain(caveat), json).is_yes(was_listed))
+    Ok(Answer::new([line].into_iter().chain(caveat), json).succeeds_if(was_listed))
 }
 
 pub async fn show(cache: &Cache) -> Outcome {

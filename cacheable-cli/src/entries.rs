@@ -41,7 +41,7 @@ pub async fn get(cache: &Cache, key: &str) -> Outcome {
     });
     let shown = primary.as_ref().or(backup.as_ref());
     if shown.is_none() && lock.is_none() {
-        return Ok(Answer::new([no_entry(cache, &key)?], json).is_yes(false));
+        return Ok(Answer::new([no_entry(cache, &key)?], json).succeeds_if(false));
     }
     let life = |part: &Option<Part>| part.as_ref().map_or("none".to_owned(), |(_, left)| expiry(*left));
     let lock = match lock {
@@ -60,7 +60,7 @@ pub async fn get(cache: &Cache, key: &str) -> Outcome {
         Some(Err(problem)) => lines.push(format!("value    unreadable: {problem}")),
         None => {}
     }
-    Ok(Answer::new(lines, json).is_yes(shown.is_some()))
+    Ok(Answer::new(lines, json).succeeds_if(shown.is_some()))
 }
 
 fn describe(Content { value, codec, version, tags, bytes, written_at }: &Content<rmpv::Value>) -> Vec<String> {
@@ -130,5 +130,5 @@ pub async fn ttl(cache: &Cache, key: &str, time: Option<Duration>) -> Outcome {
     };
     let line = left.map_or(no_entry(cache, &key)?, |left| format!("{key} {}", expiry(left)));
     let json = json!({ "key": key.as_str(), "exists": left.is_some(), "ttl_ms": left.and_then(millis) });
-    Ok(Answer::new([line], json).is_yes(left.is_some()))
+    Ok(Answer::new([line], json).succeeds_if(left.is_some()))
 }

@@ -17,7 +17,7 @@ pub async fn run(cache: &Cache, name: &str, action: Option<FilterAction>) -> Out
         Some(FilterAction::Contains { id }) => {
             let may_exist = filter.contains(&id).await?;
             let line = format!("{id} {}", if may_exist { "may exist" } else { "is ruled out" });
-            Answer::new([line], json!({ "id": id, "may_exist": may_exist })).is_yes(may_exist)
+            Answer::new([line], json!({ "id": id, "may_exist": may_exist })).succeeds_if(may_exist)
         }
         Some(FilterAction::Add { id }) => {
             admin::add_member(&filter, &id).await?;

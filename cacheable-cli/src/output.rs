@@ -34,7 +34,7 @@ impl Answer {
         Self { lines: lines.into_iter().collect(), json, exit: Exit::Done }
     }
 
-    pub fn is_yes(self, is_yes: bool) -> Self {
+    pub fn succeeds_if(self, is_yes: bool) -> Self {
         Self { exit: if is_yes { Exit::Done } else { Exit::No }, ..self }
     }
 }

@@ -124,7 +124,7 @@ pub async fn once(cache: &Cache) -> Outcome {
     let prefix = admin::prefix(cache)?;
     if reports.is_empty() {
         let line = format!("no process reports under the prefix `{prefix}`: give the application's cache a `monitor`");
-        return Ok(Answer::new([line], json).is_yes(false));
+        return Ok(Answer::new([line], json).succeeds_if(false));
     }
     let headings = ["PROCESS", "CALLS/S", "HITS", "LOADS/S", "FILTERED/S", "ERRORS/S", "PENDING", "BREAKER"];
     // Containers share process ids, so the start of the cache's own id tells them apart.
