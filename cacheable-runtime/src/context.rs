@@ -1,5 +1,6 @@
 //! What a call inherits from the futures around it, and the process's installed cache.
 
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 
@@ -92,21 +93,29 @@ impl Target<'_> {
     }
 
     /// Lends the cache, since counting a reference to it would cost more than a local hit does.
-    #[inline]
-    pub(crate) fn with<T>(self, act: impl Fn(&Cache, Option<&Context>) -> Option<T>) -> Option<T> {
-        let resolve = |context: Option<&Context>| {
-            let cache = match self {
-                Self::Current => context.and_then(|context| context.cache.as_ref()).or(INSTALLED.get())?,
-                Self::Explicit(cache) => cache,
-                Self::Nothing => return None,
-            };
-            act(cache, context)
-        };
-        CONTEXT.try_with(|context| resolve(Some(context))).unwrap_or_else(|_| resolve(None))
+    #[inline(always)]
+    pub(crate) fn with<T>(self, mut act: impl FnMut(&Cache, Option<&Context>) -> Option<T>) -> Option<T> {
+        match CONTEXT.try_with(|_| ()) {
+            Ok(()) => CONTEXT.with(|context| act(self.resolve(context.cache.as_ref())?, Some(context))),
+            Err(_) => act(self.resolve(None)?, None),
+        }
     }
 
-    pub(crate) fn cache(self) -> Option<Cache> {
-        let cache = self.with(|cache, _| Some(cache.clone()));
+    #[inline(always)]
+    fn resolve<'a>(&'a self, scoped: Option<&'a Cache>) -> Option<&'a Cache> {
+        match self {
+            Self::Current => scoped.or_else(|| INSTALLED.get()),
+            Self::Explicit(cache) => Some(cache),
+            Self::Nothing => None,
+        }
+    }
+
+    /// The installed cache is borrowed, which spares threads a contended reference count.
+    pub(crate) fn cache(self) -> Option<Cow<'static, Cache>> {
+        let cache = self.with(|cache, _| {
+            let installed = INSTALLED.get().filter(|installed| Arc::ptr_eq(&installed.state, &cache.state));
+            Some(installed.map_or_else(|| Cow::Owned(cache.clone()), Cow::Borrowed))
+        });
         if cache.is_none() && matches!(self, Self::Current) {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {

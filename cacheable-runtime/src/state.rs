@@ -47,6 +47,8 @@ pub(crate) struct Tuning {
     pub on_failed_eviction: Option<EvictionHook>,
 }
 
+/// Aligned, so that counting references to it does not slow down its readers.
+#[repr(align(128))]
 pub(crate) struct State {
     pub tuning: Tuning,
     pub local: Arc<Local>,

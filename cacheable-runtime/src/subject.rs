@@ -1,5 +1,6 @@
 //! The entry that a read or a put is about, and its values' way into and out of each tier.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::redis::{Attempt, Failure, Lock, LockRequest, Outcome, Redis, TagToken
 use crate::state::{Cache, State};
 
 pub(crate) struct Subject {
-    pub cache: Cache,
+    pub cache: Cow<'static, Cache>,
     pub site: &'static Site,
     pub policy: Policy,
     pub value_type: &'static ValueType,
@@ -39,7 +40,7 @@ pub(crate) struct Grant {
 impl Subject {
     /// `None` if an argument could not be written into the key or a tag.
     pub fn new(
-        cache: Cache,
+        cache: Cow<'static, Cache>,
         site: &'static Site,
         policy: &Policy,
         value_type: &'static ValueType,
@@ -195,6 +196,7 @@ impl Subject {
         let bytes = value.as_ref().map_or(0, |value| (self.value_type.survey)(&**value).bytes);
         Entry {
             value: value.clone(),
+            shortcut: value.as_ref().and_then(|value| (self.value_type.shortcut)(&**value)),
             kind: self.kind,
             fresh_until,
             tags: tags.clone(),

@@ -68,17 +68,22 @@ impl<'a> Keys<'a> {
     }
 
     /// Builds a key, with `write` giving the statement that appends a placeholder to `key`.
-    pub fn build_with(&self, template: &Template, mut write: impl FnMut(&Placeholder) -> TokenStream) -> TokenStream {
+    pub fn build_with(&self, template: &Template, write: impl FnMut(&Placeholder) -> TokenStream) -> TokenStream {
+        let statements = self.statements(template, write);
+        hygienic!({ #statements key.finish() })
+    }
+
+    /// Binds `key` to a builder that holds the whole text.
+    pub fn statements(&self, template: &Template, mut write: impl FnMut(&Placeholder) -> TokenStream) -> TokenStream {
         let private = self.private(Span::call_site());
         let steps = template.segments.iter().map(|segment| match segment {
             Segment::Text(text) => hygienic!(key.literal(#text);),
             Segment::Placeholder(placeholder) => write(placeholder),
         });
-        hygienic!({
+        hygienic! {
             let mut key = #private::KeyBuilder::new();
             #(#steps)*
-            key.finish()
-        })
+        }
     }
 
     pub fn write(&self, placeholder: &Placeholder) -> TokenStream {

@@ -13,7 +13,8 @@ impl Expansion<'_> {
         let private = self.private(Span::call_site());
         let (constants, shape, target) = (self.constants(), self.shape(), self.target());
         let (argument_checks, option_checks) = (self.argument_checks(), self.option_checks());
-        let (key, tags, extras) = (self.keys.build(&self.options.keys[0]), self.tags(), self.extras());
+        let key = self.keys.statements(&self.options.keys[0], |placeholder| self.keys.write(placeholder));
+        let (tags, extras) = (self.tags(), self.extras());
         let reader = quote_spanned!(self.output_span()=> shape.reader(site, policy));
         let (permit, rules) = (self.permit(&hygienic!(call #extras)), self.value_rules());
         let load = if self.options.background.is_some() {
@@ -28,9 +29,12 @@ impl Expansion<'_> {
             #shape
             #argument_checks
             #option_checks
-            let call = match #reader.begin(#target, &#key, &#tags) {
-                #private::Begun::Hit(output) => return output,
-                #private::Begun::Miss(call) => call,
+            let call = {
+                #key
+                match #reader.begin(#target, key.finish_in_place(), &#tags) {
+                    #private::Begun::Hit(output) => return output,
+                    #private::Begun::Miss(call) => call,
+                }
             };
             #permit
             #load

@@ -68,7 +68,9 @@ impl Header {
 
 #[inline]
 fn number(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+    let mut padded = [0; 8];
+    padded[8 - bytes.len()..].copy_from_slice(bytes);
+    u64::from_be_bytes(padded)
 }
 
 #[cfg(test)]

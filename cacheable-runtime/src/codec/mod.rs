@@ -78,6 +78,8 @@ pub(crate) struct ValueType {
     pub decode: fn(Codec, &[u8]) -> Result<Erased, BoxError>,
     pub canonical: fn(&dyn Any) -> Option<Vec<u8>>,
     pub survey: fn(&dyn Any) -> weight::Survey,
+    /// If the value is known to be an `Arc`, that `Arc` itself.
+    pub shortcut: fn(&dyn Any) -> Option<Erased>,
 }
 
 /// A [`ValueType`] with the way in and out of `T`. Code that holds one needs no bounds on `T`, so a
@@ -86,6 +88,7 @@ pub(crate) struct Typed<T> {
     pub erased: ValueType,
     pub erase: fn(&T) -> Erased,
     restore: fn(Erased) -> Option<T>,
+    pub take_shortcut: fn(&Erased) -> Option<T>,
 }
 
 impl<T: Value> Typed<T> {
@@ -98,9 +101,23 @@ impl<T: Value> Typed<T> {
             decode: |codec, bytes| Ok(Arc::new(codec.decode::<T>(bytes)?)),
             canonical: |value| canonical(value.downcast_ref::<T>()?),
             survey: |value| value.downcast_ref::<T>().map(weight::survey).unwrap_or_default(),
+            shortcut: |_| None,
         },
         erase: |value| Arc::new(value.clone()),
         restore: |value| value.downcast().ok().map(Arc::unwrap_or_clone),
+        take_shortcut: |_| None,
+    };
+}
+
+impl<T: Send + Sync + 'static> Typed<Arc<T>>
+where
+    Arc<T>: Value,
+{
+    /// Lets a local hit skip the erased `Arc` around the user's own, which is one cache miss in three.
+    pub const WITH_SHORTCUT: &'static Self = &Self {
+        erased: ValueType { shortcut: |value| Some(Arc::<T>::clone(value.downcast_ref()?)), ..Self::OF.erased },
+        take_shortcut: |value| Erased::clone(value).downcast().ok(),
+        ..*Self::OF
     };
 }
 

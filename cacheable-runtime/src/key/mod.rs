@@ -142,12 +142,22 @@ impl KeyBuilder {
     }
 
     #[inline]
-    pub fn finish(self) -> Key {
-        if (1..=MAX_BYTES).contains(&self.0.len) { self.0 } else { self.finish_odd_length() }
+    pub fn finish(mut self) -> Key {
+        self.finish_in_place();
+        self.0
+    }
+
+    /// Spares a hit the copy, which stalls on the bytes just written.
+    #[inline]
+    pub fn finish_in_place(&mut self) -> &Key {
+        if !(1..=MAX_BYTES).contains(&self.0.len) {
+            self.0 = self.of_proper_length();
+        }
+        &self.0
     }
 
     #[cold]
-    fn finish_odd_length(self) -> Key {
+    fn of_proper_length(&self) -> Key {
         let text = self.0.as_str();
         let mut key = Self::new();
         key.0.is_broken = self.0.is_broken;

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::TagCells;
 use crate::clock::Moment;
-use crate::codec::Stored;
+use crate::codec::{Erased, Stored};
 use crate::key::Key;
 
 /// What a reader and an entry must agree on, beside the key.
@@ -30,6 +30,8 @@ impl Kind {
 #[derive(Clone)]
 pub(crate) struct Entry {
     pub value: Stored,
+    /// The value itself, if that is an `Arc`.
+    pub shortcut: Option<Erased>,
     pub kind: Kind,
     /// A plain hit until then.
     pub fresh_until: Moment,

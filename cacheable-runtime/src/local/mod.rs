@@ -62,7 +62,7 @@ impl Local {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate<'a>(&self, key: &'a Key) -> (&RwLock<Table>, Hashed<'a>) {
         #[cfg(test)]
         crate::interleavings::switch_point();
@@ -72,20 +72,16 @@ impl Local {
         (&self.shards[(hash >> 40) as usize & (self.shards.len() - 1)].0, Hashed { hash, key })
     }
 
-    /// Reads a fresh entry in place.
-    #[inline]
-    pub fn hit<T>(&self, key: &Key, kind: Kind, read: impl FnOnce(&Entry) -> Option<T>) -> Option<T> {
+    /// Offers a fresh entry to `take`, in place. True if that took it.
+    #[inline(always)]
+    pub fn hit(&self, key: &Key, kind: &Kind, take: impl FnOnce(&Entry) -> bool) -> bool {
         // The heartbeat is read first: a later one could vouch for invalidations that this lookup ran ahead of.
         let (now, heard_until) = (self.clock.now(), self.heard_until.get());
         let (table, key) = self.locate(key);
         let table = table.read();
-        let entry = table.entries.get(&key)?;
+        let Some(entry) = table.entries.get(&key) else { return false };
         let is_current = entry.original.is_some() || now < heard_until;
-        if is_current && now < entry.fresh_until && entry.kind == kind && entry.tags.are_alive() {
-            read(entry)
-        } else {
-            None
-        }
+        is_current && now < entry.fresh_until && entry.kind == *kind && entry.tags.are_alive() && take(entry)
     }
 
     /// An original that is fresh, due for a refresh or a backup.

@@ -107,7 +107,7 @@ pub(super) struct ByteWeight;
 
 impl Weighter<StoredKey, Entry> for ByteWeight {
     fn weight(&self, key: &StoredKey, entry: &Entry) -> u64 {
-        const TAG_BYTES: usize = 160;
+        const TAG_BYTES: usize = 208;
         let key_bytes = if key.bytes.spilled() { key.bytes.len() + 16 } else { 0 };
         let original_bytes = entry.original.as_deref().map_or(0, |original| size_of_val(original) + 16);
         SLOT_BYTES + u64::from(entry.weight) + (key_bytes + original_bytes + entry.tags.len() * TAG_BYTES) as u64

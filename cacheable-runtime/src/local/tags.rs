@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 
 use crate::key::Key;
 
-/// Whether each of an entry's tags has been evicted since it was captured.
+/// Whether each of an entry's tags has been evicted since it was captured. The pointer is thin, since most
+/// entries have none.
 #[derive(Clone, Default)]
-pub(crate) struct TagCells(Option<Arc<[Arc<AtomicBool>]>>);
+pub(crate) struct TagCells(Option<Arc<Vec<Arc<AtomicBool>>>>);
 
 impl TagCells {
     #[inline]
@@ -45,7 +46,7 @@ impl Tags {
                 cell
             })
         };
-        TagCells(Some(tags.iter().map(cell).collect()))
+        TagCells(Some(Arc::new(tags.iter().map(cell).collect())))
     }
 
     pub fn evict(&self, tag: &Key) {

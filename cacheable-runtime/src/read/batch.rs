@@ -9,7 +9,8 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use tracing::Instrument;
 
-use super::call::{Extras, Glance, Looked, Shedding, glance};
+use super::call::{Extras, Looked, Shedding};
+use super::glance::{Glance, glance};
 use super::many::{self, Item};
 use super::slots::Slots;
 use crate::codec::{Stored, Typed, Value};
@@ -95,7 +96,7 @@ where
         if !self.seen_ids.insert(id.clone()) {
             return &mut self.spare;
         }
-        let extras = match glance(self.target, self.site, self.policy, key, tags, Some) {
+        let extras = match glance(self.target, (self.site, self.policy, self.typed), key, tags, Some) {
             Glance::Hit(value) => {
                 self.found.extend(value.map(|value| (id.clone(), value)));
                 return &mut self.spare;

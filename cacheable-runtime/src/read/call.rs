@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::marker::PhantomData;
+use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,21 +11,25 @@ use std::time::Duration;
 use serde::Serialize;
 use tracing::{Instrument, Span};
 
+use super::glance::{Glance, glance};
 use super::slots::Slots;
 use super::{Found, Lookup};
 use crate::codec::{Stored, Typed, Value, ValueType};
 use crate::context::{Context, Target};
 use crate::error::Overloaded;
 use crate::key::{Key, text_of};
-use crate::local::Kind;
-use crate::observe::{Count, Site};
+
+use crate::observe::Site;
 use crate::policy::Policy;
 use crate::rules::{Ruled, Rules};
 use crate::shape::{Form, Shape};
-use crate::state::State;
+
 use crate::subject::Subject;
 
-pub struct Reader<'a, F, T: 'static> {
+/// Method resolution finds its own `begin` if the value is an `Arc`, and otherwise the one inside.
+pub struct Reader<'a, F, T: 'static>(AnyReader<'a, F, T>);
+
+pub struct AnyReader<'a, F, T: 'static> {
     shape: Shape<F>,
     site: &'static Site,
     policy: &'a Policy,
@@ -77,73 +82,46 @@ impl Shedding for Overloaded {
     }
 }
 
-/// What the local tier says.
-pub(super) enum Glance<T> {
-    Hit(T),
-    Miss { is_audited: bool },
-}
-
 impl<F: Form> Shape<F> {
     #[inline]
     pub fn reader<'a>(self, site: &'static Site, policy: &'a Policy) -> Reader<'a, F, F::Value>
     where
         F::Value: Value,
     {
-        Reader { shape: self, site, policy, typed: Typed::OF }
+        Reader(AnyReader { shape: self, site, policy, typed: Typed::OF })
     }
 }
 
-impl<F: Form<Value = T>, T: Clone> Reader<'_, F, T> {
+impl<F: Form<Value = Arc<T>>, T: Send + Sync + 'static> Reader<'_, F, Arc<T>>
+where
+    Arc<T>: Value,
+{
     #[inline(always)]
-    pub fn begin(self, target: Target<'_>, key: &Key, tags: &[Key]) -> Begun<F::Output, Call<F, T>> {
-        match glance(target, self.site, self.policy, key, tags, F::join) {
+    pub fn begin(&self, target: Target<'_>, key: &Key, tags: &[Key]) -> Begun<F::Output, Call<F, Arc<T>>> {
+        AnyReader { typed: Typed::WITH_SHORTCUT, ..self.0 }.begin(target, key, tags)
+    }
+}
+
+impl<'a, F, T> Deref for Reader<'a, F, T> {
+    type Target = AnyReader<'a, F, T>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<F: Form<Value = T>, T: Clone> AnyReader<'_, F, T> {
+    #[inline(always)]
+    pub fn begin(&self, target: Target<'_>, key: &Key, tags: &[Key]) -> Begun<F::Output, Call<F, T>> {
+        let &Self { shape, site, policy, typed } = self;
+        match glance(target, (site, policy, typed), key, tags, F::join) {
             Glance::Hit(output) => Begun::Hit(output),
             Glance::Miss { is_audited } => {
-                let extras = Extras::new(
-                    target,
-                    (self.site, self.policy, &self.typed.erased),
-                    key,
-                    tags,
-                    F::IS_OPTIONAL,
-                    is_audited,
-                );
-                Begun::Miss(Call { shape: self.shape, typed: self.typed, extras, shed: PhantomData })
+                let extras = Extras::new(target, (site, policy, &typed.erased), key, tags, F::IS_OPTIONAL, is_audited);
+                Begun::Miss(Call { shape, typed, extras, shed: PhantomData })
             }
         }
     }
-}
-
-/// The whole of a local hit: no allocation, no await, and no write to memory that other keys share.
-#[inline(always)]
-pub(super) fn glance<T: Clone + 'static, Output>(
-    target: Target<'_>,
-    site: &'static Site,
-    policy: &Policy,
-    key: &Key,
-    tags: &[Key],
-    join: impl Fn(Option<T>) -> Option<Output>,
-) -> Glance<Output> {
-    let glance = target.with(|cache, context| {
-        let state: &Arc<State> = &cache.state;
-        if state.tuning.audit > 0.0 && fastrand::f64() < state.tuning.audit {
-            return Some(Glance::Miss { is_audited: true });
-        }
-        if (policy.local.is_zero() && state.redis.is_some())
-            || key.is_broken()
-            || context.is_some_and(|context| context.errand.is_some() || context.bypasses(state, key))
-        {
-            return None;
-        }
-        let kind = Kind::new(std::any::TypeId::of::<T>(), policy.version, tags);
-        let output = state.local.hit(key, kind, |entry| match &entry.value {
-            Some(value) => join(Some(value.downcast_ref::<T>()?.clone())),
-            None => join(None),
-        })?;
-        state.functions.of(site).count(Count::InstantHits);
-        state.saw_hit(key, policy);
-        Some(Glance::Hit(output))
-    });
-    glance.unwrap_or(Glance::Miss { is_audited: false })
 }
 
 impl Extras {
@@ -204,8 +182,12 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
     pub async fn lookup(self) -> Looked<F::Output, Ruled<Permit<F>, T>, Shed> {
         let permit =
             |load| Looked::Load(Ruled { runner: Permit { load, shape: PhantomData }, rules: Rules::new(self.typed) });
-        let Some(lookup) = self.extras.0 else { return permit(None) };
-        match lookup.run().await {
+        let Some(mut lookup) = self.extras.0 else { return permit(None) };
+        let found = match lookup.find().await {
+            Some(value) => Found::Answer(value),
+            None => lookup.miss().await,
+        };
+        match found {
             Found::Answer(value) => answer::<F>(self.typed, value).map_or_else(|| permit(None), Looked::Answer),
             Found::Load(lookup, slots) => permit(Some((lookup, slots))),
             Found::Shed(overloaded) => Shed::shed(overloaded).map_or_else(|| permit(None), Looked::Shed),

@@ -47,7 +47,7 @@ impl Lookup {
         let state = Arc::clone(self.subject.state());
         if self.leader.is_none() {
             match state.local.join_flight(&self.subject.key, self.lane, state.tuning.max_hold) {
-                Role::Lead(leader) => self.leader = Some(leader),
+                Role::Lead(leader) => self.leader = Some(Box::new(leader)),
                 Role::Follow(_) if self.can_serve_old() => return Step::Answer(self.serve_old()),
                 Role::Follow(flight) => return Step::Blocked(Obstacle::Flight(flight)),
             }
@@ -59,10 +59,10 @@ impl Lookup {
         if let Some(step) = self.ask_filter().await {
             return step;
         }
-        if let Tier::Redis(redis) = self.tier.clone() {
+        if let Ok(redis) = self.redis().cloned() {
             match self.lock_in_redis(&redis).await {
                 Ok(step) => return step,
-                Err(failure) => self.lose_redis(&redis, &failure),
+                Err(failure) => self.lose_redis(&failure),
             }
         }
         match self.tier {
@@ -76,22 +76,23 @@ impl Lookup {
         let (filter, member) = self.member.take().filter(|_| self.old.is_none())?;
         let state = Arc::clone(self.subject.state());
         let (filter, asked_at) = (state.filters.named(filter)?, state.local.sequence.next());
-        let redis = match &self.tier {
-            Tier::Redis(redis) => Some(Arc::clone(redis)),
+        let redis = match self.tier {
+            Tier::Redis => state.redis.as_deref(),
             _ if state.redis.is_none() || filter.is_custom() => None,
             _ => return None,
         };
         if state.backlog.owes_admit(filter.name(), &member) {
             return None;
         }
-        match filter.may_contain(redis.as_deref(), &member).await {
+        match filter.may_contain(redis, &member).await {
             Ok(true) => return None,
             Ok(false) => {}
             // Waiting for the lock as well could cost a third time-out. Other failures cost nothing.
-            Err(failure) => {
-                redis.filter(|_| failure == Failure::TimedOut).inspect(|redis| self.lose_redis(redis, &failure));
+            Err(Failure::TimedOut) => {
+                self.lose_redis(&Failure::TimedOut);
                 return None;
             }
+            Err(_) => return None,
         }
         self.count_miss(Count::Filtered);
         state.watch.saw_absence(self.context.caller.as_deref());
@@ -104,7 +105,7 @@ impl Lookup {
         for _ in 0..MAX_LOOKS {
             let will_wait = !self.can_serve_old() && (self.subject.policy.sync || self.context.errand.is_some());
             if will_wait && self.wake.is_none() {
-                self.wake = Some(redis.wake_for(&self.subject.key));
+                self.wake = Some(Box::new(redis.wake_for(&self.subject.key)));
             }
             let asked_at = self.subject.state().local.sequence.next();
             self.subject.check_backlog(redis)?;
@@ -116,7 +117,7 @@ impl Lookup {
             };
             return Ok(match self.subject.lock(redis, request).await? {
                 (Attempt::Found(bytes), tokens) => {
-                    let Some(fresh) = self.judge(redis, &bytes, Some(&tokens), asked_at) else { continue };
+                    let Some(fresh) = self.judge(&bytes, Some(&tokens), asked_at) else { continue };
                     self.count_hit(self.waiting_since.map(|_| Count::Shared));
                     self.share(&fresh.value, asked_at, Moment::PAST);
                     Step::Answer(fresh.value)
@@ -128,7 +129,7 @@ impl Lookup {
                         lock.rest(self.subject.state().tuning.max_hold);
                         return Ok(self.leave_to_worker());
                     }
-                    self.right = Right::Redis(Grant { lock, tokens });
+                    self.right = Right::Redis(Box::new(Grant { lock, tokens }));
                     Step::Load
                 }
                 _ if self.can_serve_old() => Step::Answer(self.serve_old()),
@@ -162,7 +163,7 @@ impl Lookup {
                 return self.leave_to_worker();
             }
         }
-        self.right = claim.map_or(Right::None, Right::Local);
+        self.right = claim.map(Box::new).map_or(Right::None, Right::Local);
         Step::Load
     }
 
@@ -253,7 +254,7 @@ impl Lookup {
 
     /// Whether the body runs because waiting or Redis failed.
     pub(super) fn is_unlocked(&self) -> bool {
-        let has_lost_redis = self.subject.state().redis.is_some() && !matches!(self.tier, Tier::Redis(_));
+        let has_lost_redis = self.subject.state().redis.is_some() && self.tier != Tier::Redis;
         has_lost_redis || self.lane == Lane::Overdue || self.is_alone()
     }
 

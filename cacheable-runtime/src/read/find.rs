@@ -1,13 +1,11 @@
 //! Looking for the entry, before anything is locked or shared.
 
-use std::sync::Arc;
-
 use super::load::Right;
 use super::{Lookup, Tier};
 use crate::clock::{Moment, Tick};
 use crate::codec::{FIXED_BYTES, Stored};
 use crate::observe::Count;
-use crate::redis::{Outcome, Part, Redis, TagTokens};
+use crate::redis::{Outcome, Part, TagTokens};
 
 /// A fresh entry.
 pub(super) struct Fresh {
@@ -21,11 +19,10 @@ impl Lookup {
     pub(super) async fn find(&mut self) -> Option<Stored> {
         let mut tokens = None;
         let mut fresh = None;
-        if let Tier::Redis(redis) = &self.tier {
-            let redis = Arc::clone(redis);
-            match self.find_in_redis(&redis, &mut tokens).await {
+        if self.tier == Tier::Redis {
+            match self.find_in_redis(&mut tokens).await {
                 Ok(found) => fresh = found,
-                Err(failure) => self.lose_redis(&redis, &failure),
+                Err(failure) => self.lose_redis(&failure),
             }
         }
         if matches!(self.tier, Tier::Local) {
@@ -41,27 +38,27 @@ impl Lookup {
         Some(value)
     }
 
-    async fn find_in_redis(&mut self, redis: &Redis, tokens: &mut Option<TagTokens>) -> Outcome<Option<Fresh>> {
+    async fn find_in_redis(&mut self, tokens: &mut Option<TagTokens>) -> Outcome<Option<Fresh>> {
         let read_at = self.subject.state().local.sequence.current();
         if !self.subject.policy.local.is_zero() {
             self.capture_tags();
         }
+        let (redis, key) = (self.redis()?, &self.subject.key);
         self.subject.check_backlog(redis)?;
-        let key = &self.subject.key;
         let primary;
         (primary, *tokens) = match &self.subject.tags[..] {
             [] => (redis.get(key, Part::Primary).await?, Some(TagTokens::new())),
             tags => Box::pin(redis.get_tagged(key, tags)).await?,
         };
         if let Some(bytes) = primary
-            && let Some(fresh) = self.judge(redis, &bytes, tokens.as_ref(), read_at)
+            && let Some(fresh) = self.judge(&bytes, tokens.as_ref(), read_at)
         {
             return Ok(Some(fresh));
         }
         // Each caller reads the backup for itself: one that was read before its call began may have been evicted.
         if self.old.is_none()
             && !self.subject.policy.fallback.is_zero()
-            && let Some(bytes) = redis.get(&self.subject.key, Part::Backup).await?
+            && let Some(bytes) = self.redis()?.get(&self.subject.key, Part::Backup).await?
         {
             self.old = self.subject.open(&bytes, tokens.as_ref(), self.is_optional).map(|(value, _)| value);
         }
@@ -69,13 +66,7 @@ impl Lookup {
     }
 
     /// Takes a primary from Redis if it is fresh, and keeps a copy of it. Otherwise passes it over.
-    pub(super) fn judge(
-        &mut self,
-        redis: &Redis,
-        bytes: &[u8],
-        tokens: Option<&TagTokens>,
-        read_at: Tick,
-    ) -> Option<Fresh> {
+    pub(super) fn judge(&mut self, bytes: &[u8], tokens: Option<&TagTokens>, read_at: Tick) -> Option<Fresh> {
         let policy = &self.subject.policy;
         if let Some((value, header)) = self.subject.open(bytes, tokens, self.is_optional) {
             let can_be_due = value.is_some() && !policy.refresh_ahead.is_zero();
@@ -83,7 +74,7 @@ impl Lookup {
             if header.expires_at != 0 && (can_be_due || !policy.local.is_zero()) {
                 until = self.subject.refresh_point(
                     &value,
-                    redis.moment_of(&self.subject.key, header.expires_at),
+                    self.redis().map_or(Moment::PAST, |redis| redis.moment_of(&self.subject.key, header.expires_at)),
                     header.lifetime(),
                 );
             }

@@ -26,8 +26,8 @@ pub(super) enum Right {
     /// Share it with the flight, at most.
     #[default]
     None,
-    Redis(Grant),
-    Local(Claim),
+    Redis(Box<Grant>),
+    Local(Box<Claim>),
     /// Compare it with the entry that was hit.
     Audit {
         write_id: u64,
@@ -79,7 +79,7 @@ impl Lookup {
             match (std::mem::take(&mut self.right), &state.redis) {
                 (Right::Redis(grant), Some(redis)) => {
                     let (sent, sent_at, mut life) = (state.local.sequence.next(), Moment::now(), subject.life(&loaded));
-                    if subject.store(redis, grant, value, &mut life, false).await == Ok(true) {
+                    if subject.store(redis, *grant, value, &mut life, false).await == Ok(true) {
                         // No eviction came between the lock and the store, so the value was current when it left.
                         current_at = sent;
                         if let Some(Life { primary, .. }) = life {

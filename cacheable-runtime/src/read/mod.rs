@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! key -> local tier -> Redis read -> flight -> filter -> lock -> slot -> body -> store
-//!        '- call -'    '- find -'    '------ contend -------'   slots    '-- load --'
+//!        '-glance-'    '- find -'    '------ contend -------'   slots    '-- load --'
 //! ```
 //!
 //! `call` and `batch` are the typed edges that generated code uses. Everything between them works on a
@@ -13,6 +13,7 @@ mod batch;
 mod call;
 mod contend;
 mod find;
+mod glance;
 mod load;
 mod many;
 mod slots;
@@ -33,14 +34,15 @@ use crate::context::Context;
 use crate::error::Overloaded;
 use crate::local::{Lane, Leader, TagCells};
 use crate::observe::Count;
-use crate::redis::{Failure, Redis, Wake};
+use crate::redis::{Failure, Outcome, Redis, Wake};
 use crate::subject::Subject;
 
-/// One call's way from a local miss to an answer, or to the right to run the body.
+/// One call's way from a local miss to an answer, or to the right to run the body. Large parts that only a
+/// miss needs are boxed, since each Redis hit makes one of these.
 struct Lookup {
     /// Declared before `leader`, so that the lock's release is queued before a follower asks for it.
     right: Right,
-    leader: Option<Leader>,
+    leader: Option<Box<Leader>>,
     subject: Subject,
     context: Context,
     tier: Tier,
@@ -63,15 +65,15 @@ struct Lookup {
     /// Loads that this call waited for and saw fail.
     failures: u8,
     waiting_since: Option<Instant>,
-    wake: Option<Wake>,
+    wake: Option<Box<Wake>>,
     /// Set while the body runs.
     load_began: Option<(Tick, Moment, Instant)>,
 }
 
 /// Where a call looks for its entry.
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq)]
 enum Tier {
-    Redis(Arc<Redis>),
+    Redis,
     /// An in-memory cache, or the stand-in for a Redis that is cut off.
     Local,
     /// Redis failed this call but is not cut off. Evictions go on there, so nothing may stand in for it.
@@ -88,7 +90,7 @@ impl Lookup {
     fn new(subject: Subject, context: Context, is_optional: bool, is_audited: bool) -> Box<Self> {
         let state = subject.state();
         Box::new(Self {
-            tier: state.redis.clone().map_or(Tier::Local, Tier::Redis),
+            tier: if state.redis.is_some() { Tier::Redis } else { Tier::Local },
             began: (state.local.sequence.current(), state.local.clock.now()),
             is_audited: is_audited && context.errand.is_none(),
             right: Right::None,
@@ -110,17 +112,12 @@ impl Lookup {
         })
     }
 
-    fn run(mut self: Box<Self>) -> BoxFuture<'static, Found> {
-        Box::pin(async move {
-            match self.find().await {
-                Some(value) => Found::Answer(value),
-                // Boxed apart, so that a hit does not pay for the room that a miss needs.
-                None => Box::pin(self.miss()).await,
-            }
-        })
+    /// Boxed, so that a hit does not pay for the room that a miss needs.
+    fn miss(self: Box<Self>) -> BoxFuture<'static, Found> {
+        Box::pin(self.settle())
     }
 
-    async fn miss(mut self: Box<Self>) -> Found {
+    async fn settle(mut self: Box<Self>) -> Found {
         loop {
             let obstacle = match self.contend().await {
                 Step::Answer(value) => return Found::Answer(value),
@@ -142,9 +139,15 @@ impl Lookup {
         }
     }
 
+    /// Lent, because threads would contend for its reference count.
+    fn redis(&self) -> Outcome<&Arc<Redis>> {
+        self.subject.state().redis.as_ref().filter(|_| self.tier == Tier::Redis).ok_or(Failure::CutOff)
+    }
+
     /// Goes on without Redis for the rest of the call, which thus waits for it no more.
-    fn lose_redis(&mut self, redis: &Redis, failure: &Failure) {
-        let is_cut_off = *failure == Failure::CutOff || !redis.is_reachable(redis.slot(&self.subject.key));
+    fn lose_redis(&mut self, failure: &Failure) {
+        let is_reachable = |redis: &Arc<Redis>| redis.is_reachable(redis.slot(&self.subject.key));
+        let is_cut_off = *failure == Failure::CutOff || !self.redis().is_ok_and(is_reachable);
         self.tier = if is_cut_off { Tier::Local } else { Tier::Neither };
         self.wake = None;
     }

@@ -9,6 +9,7 @@ use tokio::time::timeout_at;
 use super::Lookup;
 use crate::context::{Context, Held};
 use crate::key::Key;
+use crate::state::Cache;
 
 #[derive(Clone, Copy)]
 pub(super) struct Need {
@@ -61,7 +62,7 @@ impl Lookup {
     /// The context of a body that runs for these keys.
     pub(super) fn context_of_body(&self, keys: HashSet<Key>, slots: &Slots) -> Context {
         let held = Held {
-            cache: self.subject.cache.clone(),
+            cache: Cache::clone(&self.subject.cache),
             keys,
             slot_of: slots.function.as_ref().map(|_| self.subject.site),
             has_unlocked_slot: slots.unlocked.is_some(),

@@ -31,8 +31,9 @@ impl Topology {
     }
 
     pub fn use_single_server(&self) {
-        let seeds = self.network.dialer.seeds.iter();
-        self.assign(seeds.map(|seed| (0, 0, self.node(seed.addr().clone()))).collect());
+        if let Some(seed) = self.network.dialer.seeds.first() {
+            self.assign(vec![(0, 0, Arc::clone(self.sole_node.get_or_init(|| self.node(seed.addr().clone()))))]);
+        }
         self.report(Ok(()));
     }
 

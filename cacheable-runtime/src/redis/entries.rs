@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use futures_util::future::{join_all, try_join_all};
 use redis::Value;
 use smallvec::SmallVec;
@@ -31,14 +32,13 @@ pub(crate) enum Removal {
 impl Redis {
     /// Joins the next batch of reads. A key of the wrong type reads as missing.
     pub fn get(&self, key: &Key, part: Part) -> impl Future<Output = Outcome<Option<Vec<u8>>>> + use<> {
-        let answer = self.topology.send(self.slot(key), Operation::Get(self.names.of(key, part)));
-        async {
-            let value = match answer.await? {
+        self.topology.send(self.slot(key), Operation::Get(self.names.of(key, part))).map_ok(|answer| {
+            let value = match answer {
                 Value::Array(mut values) => values.pop().unwrap_or(Value::Nil),
                 value => value,
             };
-            Ok(if let Value::BulkString(bytes) = value { Some(bytes) } else { None })
-        }
+            if let Value::BulkString(bytes) = value { Some(bytes) } else { None }
+        })
     }
 
     /// The primary and its tags, in one round trip.

@@ -35,9 +35,13 @@ impl Names {
             Part::Lock => b"}:lock",
             Part::Tag => b"}:tag",
         };
-        let mut name = Name::new();
-        for piece in [self.prefix.as_bytes(), b":{", key.as_bytes(), suffix] {
-            name.extend_from_slice(piece);
+        let pieces = [self.prefix.as_bytes(), b":{", key.as_bytes(), suffix];
+        let mut name = Name::from_elem(0, pieces.iter().map(|piece| piece.len()).sum());
+        let mut rest = &mut name[..];
+        for piece in pieces {
+            let (room, after) = rest.split_at_mut(piece.len());
+            room.copy_from_slice(piece);
+            rest = after;
         }
         name
     }

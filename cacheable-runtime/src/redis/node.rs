@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{ConnectionAddr, Value};
@@ -87,7 +87,7 @@ impl Node {
     ) -> impl Future<Output = Outcome<Value>> + use<> {
         let (reply, answer) = oneshot::channel();
         gather::enqueue(self, Request { operation, is_asking, queued_at: Moment::now(), reply });
-        async { answer.await.unwrap_or(Err(Failure::CutOff)) }
+        answer.map(|answer| answer.unwrap_or(Err(Failure::CutOff)))
     }
 
     pub fn enqueue(&self, requests: impl IntoIterator<Item = Request>) {

@@ -3,7 +3,7 @@
 //! The client crate's Cluster connection is not used: it has no breaker for each shard, and it sends a
 //! request again for many seconds after the caller has given up.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::RwLock;
@@ -25,6 +25,8 @@ const MOVING_PAUSE: Duration = Duration::from_millis(5);
 pub(super) struct Topology {
     pub network: Arc<Network>,
     routes: RwLock<Routes>,
+    /// The one server, where there is no other. Finding it takes no lock.
+    pub sole_node: OnceLock<Arc<Node>>,
     /// Asks discovery to look again.
     pub is_outdated: Notify,
     /// The end of discovery's first attempt.
@@ -46,6 +48,7 @@ impl Topology {
         Self {
             network: Arc::new(network),
             routes: RwLock::default(),
+            sole_node: OnceLock::new(),
             is_outdated: Notify::new(),
             discovered: watch::Sender::new(None),
             tasks,
@@ -61,7 +64,10 @@ impl Topology {
     }
 
     pub fn with_owner<T>(&self, slot: u16, act: impl FnOnce(&Arc<Node>) -> T) -> Option<T> {
-        self.routes.read().owners.get(usize::from(slot))?.as_ref().map(act)
+        match self.sole_node.get() {
+            Some(node) => Some(act(node)),
+            None => self.routes.read().owners.get(usize::from(slot))?.as_ref().map(act),
+        }
     }
 
     pub fn primaries(&self) -> Vec<Arc<Node>> {

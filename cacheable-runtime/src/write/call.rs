@@ -1,5 +1,6 @@
 //! What `#[cache_put]` and `#[cache_evict]` call.
 
+use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::time::Duration;
@@ -56,8 +57,10 @@ where
         with_result: impl FnOnce(&T, &mut Changes),
     ) -> impl Future<Output = F::Output> {
         let Self { runner: Put { site, policy, key, tags, .. }, rules } = self;
-        let subject =
-            changes.cache.clone().and_then(|cache| Subject::new(cache, site, policy, &rules.typed.erased, &key, &tags));
+        let subject = changes
+            .cache
+            .clone()
+            .and_then(|cache| Subject::new(Cow::Owned(cache), site, policy, &rules.typed.erased, &key, &tags));
         // What happens to the key unless the store succeeds.
         changes.evict(key);
         run::<F, Body>(changes, subject, body, with_result, move |value| Some(rules.apply(value)))

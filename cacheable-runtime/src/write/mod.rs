@@ -12,6 +12,7 @@ mod deferred;
 mod deliver;
 mod replay;
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -35,7 +36,7 @@ pub struct Changes {
 #[doc(hidden)]
 impl Changes {
     pub fn new(target: Target<'_>) -> Self {
-        Self { cache: target.cache(), list: Vec::new() }
+        Self { cache: target.cache().map(Cow::into_owned), list: Vec::new() }
     }
 
     pub fn evict(&mut self, key: Key) {
