@@ -26,7 +26,9 @@ use crate::clock::{AtomicMoment, Moment, Throttle};
 
 const MAX_BATCH: usize = 1024;
 /// Further requests wait and leave as one larger batch, which is cheaper for both sides.
-const MAX_BATCHES_IN_FLIGHT: usize = 3;
+const MAX_BATCHES_IN_FLIGHT: usize = 4;
+/// A batch of this size leaves without waiting for more, so that Redis works while other callers still run.
+const WORTHWHILE_BATCH: usize = 32;
 /// Notices a silent server when no caller would, and keeps Redis's time.
 const PING_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(400);
@@ -55,6 +57,7 @@ pub(super) struct Node {
     /// `None` while the breaker is open.
     queue: Mutex<Option<VecDeque<Request>>>,
     has_work: Notify,
+    has_enough_work: Notify,
     pub state: watch::Sender<State>,
     /// A moment here, and a time in milliseconds that Redis's clock had not passed by then.
     clock: Mutex<(Moment, u64)>,
@@ -68,6 +71,7 @@ impl Node {
             address,
             queue: Mutex::new(Some(VecDeque::new())),
             has_work: Notify::new(),
+            has_enough_work: Notify::new(),
             state: watch::Sender::new(State::Starting),
             clock: Mutex::default(),
             retired: CancellationToken::new(),
@@ -91,13 +95,17 @@ impl Node {
     }
 
     pub fn enqueue(&self, requests: impl IntoIterator<Item = Request>) {
-        let was_empty = self.queue.lock().as_mut().is_some_and(|queue| {
-            let was_empty = queue.is_empty();
+        let lengths = self.queue.lock().as_mut().map(|queue| {
+            let before = queue.len();
             queue.extend(requests);
-            was_empty
+            (before, queue.len())
         });
-        if was_empty {
+        let Some((before, after)) = lengths else { return };
+        if before == 0 {
             self.has_work.notify_one();
+        }
+        if (before + 1..=after).contains(&WORTHWHILE_BATCH) {
+            self.has_enough_work.notify_one();
         }
     }
 
@@ -198,7 +206,11 @@ impl Node {
                 }
                 () = self.has_work.notified(), if in_flight.len() < MAX_BATCHES_IN_FLIGHT => {
                     // Callers that are ready to run get their requests into this batch.
-                    tokio::task::yield_now().await;
+                    tokio::select! {
+                        biased;
+                        () = self.has_enough_work.notified() => {}
+                        () = tokio::task::yield_now() => {}
+                    }
                     let requests = self.next_batch(network);
                     if !requests.is_empty() {
                         let (pipeline, recipients) = batch::pack(requests, network.is_cluster);
