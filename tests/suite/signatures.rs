@@ -247,3 +247,33 @@ fn a_large_body_is_not_multiplied() {
         assert!(size < size_of_val(&large()) + 2048, "{size}");
     }
 }
+
+#[cacheable(key = "text")]
+async fn shared_text() -> Arc<str> {
+    "text".into()
+}
+
+#[cacheable(key = "number")]
+async fn shared_number() -> Option<Arc<u8>> {
+    Some(Arc::new(1))
+}
+
+#[tokio::test]
+async fn an_arc_is_shared_with_a_caller_that_cannot_see_it_is_one() {
+    #[cache_put(key = "number")]
+    async fn put<T: serde::Serialize + serde::de::DeserializeOwned + Clone + Send + Sync + 'static>(
+        value: T,
+    ) -> Option<T> {
+        Some(value)
+    }
+    assert_cached!(shared_text(), Arc::<str>::from("text"));
+    assert_cached!(shared_number(), Some(Arc::new(1)));
+    let cache = Cache::isolated();
+    let [first, _, second, third] = cache
+        .scope(async {
+            [shared_number().await, put(Arc::new(2_u8)).await, shared_number().await, shared_number().await]
+        })
+        .await
+        .map(Option::unwrap);
+    assert_eq!((*first, *second, Arc::ptr_eq(&second, &third), cache.stats().loads), (1, 2, true, 1));
+}
