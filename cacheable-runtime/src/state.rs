@@ -8,6 +8,7 @@ use std::time::Duration;
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 use crate::backlog::Backlog;
 use crate::clock::Moment;
@@ -64,6 +65,8 @@ pub(crate) struct State {
     pub callers: CallerLists,
     pub queues: Queues,
     pub unlocked_loads: Arc<Semaphore>,
+    /// When one of those slots was last taken.
+    pub last_unlocked_load: Mutex<Instant>,
     pub background_reloads: Arc<Semaphore>,
     /// Keys whose audit found a difference that a write may yet explain.
     pub suspects: Mutex<HashSet<Key>>,
@@ -82,6 +85,7 @@ impl State {
         Self {
             local: Arc::new(Local::new(tuning.local_capacity)),
             unlocked_loads: Arc::new(Semaphore::new(tuning.max_unlocked_loads)),
+            last_unlocked_load: Mutex::new(Instant::now()),
             background_reloads: Arc::new(Semaphore::new(MAX_BACKGROUND_RELOADS)),
             backlog: Backlog::default(),
             failed_evictions: AtomicU64::new(0),

@@ -9,7 +9,7 @@ use tokio_util::task::TaskTracker;
 
 #[derive(Clone)]
 pub(crate) struct Tasks {
-    /// Lets a guard that is dropped outside the runtime still start its clean-up.
+    /// The one that built the cache. A caller's own may end before the work does.
     runtime: Option<Handle>,
     stop: CancellationToken,
     services: TaskTracker,
@@ -28,17 +28,22 @@ impl Tasks {
 
     /// Runs work that may last until the cache stops.
     pub fn service(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.spawn(&self.services, work);
+        self.spawn(&self.services, self.runtime.as_ref(), work);
+    }
+
+    /// Runs a caller's body after its call has returned, on the caller's runtime, which its resources may need.
+    pub fn reload(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(&self.services, Handle::try_current().ok().as_ref().or(self.runtime.as_ref()), work);
     }
 
     /// Runs a short exchange with Redis, which a shutdown waits for.
     pub fn chore(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.spawn(&self.chores, work);
+        self.spawn(&self.chores, self.runtime.as_ref(), work);
     }
 
-    fn spawn(&self, tracker: &TaskTracker, work: impl Future<Output = ()> + Send + 'static) {
-        if let Some(runtime) = Handle::try_current().ok().or_else(|| self.runtime.clone()) {
-            tracker.spawn_on(self.stop.clone().run_until_cancelled_owned(work), &runtime);
+    fn spawn(&self, tracker: &TaskTracker, runtime: Option<&Handle>, work: impl Future<Output = ()> + Send + 'static) {
+        if let Some(runtime) = runtime {
+            tracker.spawn_on(self.stop.clone().run_until_cancelled_owned(work), runtime);
         }
     }
 

@@ -22,7 +22,7 @@ fn create_user(stage: &Stage, adjust: impl Fn(String) -> String) {
     let manual = include_str!("../../docs/operations.md");
     let block = manual.split("```").find_map(|block| block.strip_prefix("text\nACL SETUSER")).unwrap();
     let command = format!("ACL SETUSER {}", block.split_whitespace().collect::<Vec<_>>().join(" "));
-    let cluster_only = if stage.topology.kind == Kind::Cluster { " +cluster|slots +asking" } else { "" };
+    let cluster_only = if stage.topology.kind == Kind::Cluster { " +cluster|slots +cluster|nodes +asking" } else { "" };
     for server in &stage.topology.servers {
         server.run::<()>(&(adjust(command.replace("shop:", "t:")) + cluster_only));
     }

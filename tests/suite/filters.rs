@@ -28,6 +28,7 @@ run_on!([Memory, Single]:
     an_unknown_filter_lets_calls_through_and_is_logged_once,
     the_bloom_crate_plugs_in_as_a_custom_filter,
     a_filter_with_a_source_builds_itself_and_grows,
+    a_source_that_hangs_is_opened_again,
     a_filter_with_a_source_is_rebuilt_on_schedule,
 );
 run_on!([Single]: a_damaged_filter_is_rebuilt_by_one_process, a_huge_id_makes_no_huge_bitmap);
@@ -224,4 +225,15 @@ async fn a_huge_id_makes_no_huge_bitmap(stage: Stage) {
     }
     let bytes: u64 = stage.keys("*").iter().map(|key| stage.server().run::<u64>(&format!("MEMORY USAGE {key}"))).sum();
     assert!(bytes < 64 << 10, "{bytes}");
+}
+
+async fn a_source_that_hangs_is_opened_again(stage: Stage) {
+    use futures_util::StreamExt;
+    let opened = AtomicU64::new(0);
+    let filter = Filter::bloom("users", 1000, 1e-6).rebuild_every(SECOND).source(move || {
+        if opened.fetch_add(1, SeqCst) == 0 { futures_util::stream::pending().boxed() } else { members(0..100).boxed() }
+    });
+    let app = stage.app_with(|builder| builder.filter(filter).lease(SECOND / 4).max_hold(SECOND / 2)).await;
+    until_ready(&app).await;
+    assert!(stage.logged("a filter's rebuild failed") > 0);
 }

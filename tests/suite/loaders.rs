@@ -14,6 +14,7 @@ run_on!([Memory, Single]:
     a_warm_up_skips_what_is_present_and_bounds_its_calls,
     a_warm_up_reports_failures,
     a_schedule_reloads_and_keeps_the_value_if_that_fails,
+    a_schedule_outlives_a_body_and_a_list_that_hang,
     a_backup_posts_one_reload_for_a_worker,
 );
 run_on!([Single]: the_queue_is_bounded_and_survives_garbage);
@@ -84,4 +85,14 @@ async fn the_queue_is_bounded_and_survives_garbage(stage: Stage) {
     app.loader(async |app, id| queued(&app, id).await).concurrency(1000).serve_queue();
     until("the queue is empty", async || stage.redis::<u32>("XLEN t:#queue:{users}") == 0).await;
     assert_eq!(queued(&app, 1).await, Ok(Some(2)));
+}
+
+async fn a_schedule_outlives_a_body_and_a_list_that_hang(stage: Stage) {
+    let app = stage.app_with(|builder| builder.lease(SECOND / 4).max_hold(SECOND / 2)).await;
+    let (_hold, rounds) = (app.hold(1), AtomicU64::new(0));
+    app.loader(async |app, id| find(&app, id).await).reload_every(SECOND / 20, move || {
+        let round = rounds.fetch_add(1, SeqCst);
+        async move { if round == 0 { std::future::pending().await } else { [1] } }
+    });
+    until("the hung body is gone, and others have run", async || app.loads() > 2 && app.running() == 0).await;
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use cacheable_runtime::{Builder, ErrorKind, Filter, key};
+use cacheable_runtime::{Builder, ErrorKind, Filter, cacheable, key};
 use cacheable_suite::proxy::Mode;
 use cacheable_suite::topology::Topology;
 use cacheable_suite::until;
@@ -20,6 +20,9 @@ run_on!([Single]:
     a_cache_that_starts_without_redis_finds_it_later,
     without_redis_a_stampede_is_still_one_load,
     without_redis_32_bodies_run_at_once,
+    bodies_that_hang_do_not_keep_the_shared_slots_for_ever,
+    a_queue_for_max_loads_holds_no_shared_slot,
+    an_eviction_is_replayed_after_the_writers_runtime_has_ended,
     an_eviction_survives_redis_returning_with_old_data,
     an_admit_survives_an_outage,
     when_the_backlog_overflows_the_prefix_is_cleared,
@@ -29,7 +32,11 @@ run_on!([Single]:
     a_silent_connection_is_replaced,
     flushed_scripts_change_nothing,
 );
-run_on!([Cluster]: one_dead_shard_does_not_stop_the_others, entries_follow_a_slot_that_moves);
+run_on!([Cluster]:
+    one_dead_shard_does_not_stop_the_others,
+    entries_follow_a_slot_that_moves,
+    a_clear_during_a_slots_move_is_owed_until_it_ends,
+);
 run_on!([Cluster, Sentinel]: caching_resumes_after_a_failover);
 
 fn hasty(builder: Builder) -> Builder {
@@ -279,4 +286,53 @@ async fn caching_resumes_after_a_failover(mut stage: Stage) {
     .await;
     until_redis_hit(&app, 1).await;
     assert_eq!(find(&stage.app().await, 1).await, Ok(Some(2)));
+}
+
+async fn bodies_that_hang_do_not_keep_the_shared_slots_for_ever(mut stage: Stage) {
+    #[cacheable(key = "outer:<id>", cache = app.cache)]
+    async fn outer(app: &App, id: u64) -> Answer {
+        app.spawn(async move |app| find(&app, id).await).await.unwrap()
+    }
+    let app = stage.app_with(|builder| builder.max_unlocked_loads(1).lease(SECOND / 4).max_hold(SECOND / 2)).await;
+    stage.server_mut().process.kill();
+    assert_eq!(outer(&app, 1).await, Ok(Some(1)));
+}
+
+async fn a_queue_for_max_loads_holds_no_shared_slot(mut stage: Stage) {
+    #[cacheable(key = "slow:<id>", max_loads = 1, cache = app.cache)]
+    async fn slow(app: &App, id: u64) -> Answer {
+        app.select(id).await
+    }
+    let app = stage.app_with(|builder| builder.max_unlocked_loads(2).max_hold(3600 * SECOND)).await;
+    stage.server_mut().process.kill();
+    until_degraded(&app).await;
+    let (_hold, _first) = app.held(async |app| slow(&app, 1).await).await;
+    let mut queued = Box::pin(slow(&app, 2));
+    assert!(futures_util::poll!(tokio::task::unconstrained(&mut queued)).is_pending());
+    assert_eq!(find(&app, 3).await, Ok(Some(1)));
+}
+
+async fn an_eviction_is_replayed_after_the_writers_runtime_has_ended(stage: Stage) {
+    let (writer, reader) = stage.two_apps().await;
+    find(&reader, 1).await.unwrap();
+    stage.server().run::<()>("ACL SETUSER default -unlink");
+    let app = writer.clone();
+    let write = move || tokio::runtime::Runtime::new().unwrap().block_on(update(&app, 1, 2));
+    tokio::task::spawn_blocking(write).await.unwrap();
+    assert_eq!(writer.cache.stats().pending_changes, 1);
+    stage.server().run::<()>("ACL SETUSER default +unlink");
+    until_recovered(&writer).await;
+    assert_eq!(find(&reader, 1).await, Ok(Some(2)));
+}
+
+async fn a_clear_during_a_slots_move_is_owed_until_it_ends(stage: Stage) {
+    let (writer, reader) = stage.two_apps().await;
+    find(&reader, 1).await.unwrap();
+    writer.update(1, 2);
+    stage.topology.move_slot_of("t:{user:1}", || {
+        let clear = || tokio::runtime::Handle::current().block_on(writer.cache.clear());
+        assert!(tokio::task::block_in_place(clear).is_err());
+    });
+    until_recovered(&writer).await;
+    assert_eq!(find(&reader, 1).await, Ok(Some(2)));
 }

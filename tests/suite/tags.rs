@@ -13,6 +13,10 @@ run_on!([Memory, Single, Cluster]:
     a_put_carries_its_tags,
     an_entry_must_have_exactly_the_readers_tags,
 );
+run_on!([Cluster]:
+    a_writer_that_owes_a_tag_takes_nothing_from_an_earlier_load,
+    a_tag_read_before_its_entry_was_stored_costs_no_second_load,
+);
 run_on!([Single]:
     evicting_100_000_entries_takes_the_commands_of_10,
     a_tagged_hit_is_one_round_trip,
@@ -129,4 +133,36 @@ async fn a_tag_lives_as_long_as_its_longest_entry_and_its_loss_is_a_miss(stage: 
         assert_all(vec![tagged(&app, 1).await, tagged(&app, 1).await], Some(1));
         assert_eq!(app.loads(), loads);
     }
+}
+
+/// An id whose entry and own tag live on different nodes, and the names of the two.
+fn scattered(stage: &Stage) -> (u64, String, String) {
+    let mut names = (1..).map(|id| (id, format!("t:{{user:{id}}}"), format!("t:{{own:{id}}}:tag")));
+    names.find(|(_, entry, tag)| stage.topology.owner(entry) != stage.topology.owner(tag)).unwrap()
+}
+
+async fn a_writer_that_owes_a_tag_takes_nothing_from_an_earlier_load(stage: Stage) {
+    let (app, (id, _, tag)) = (stage.app().await, scattered(&stage));
+    let (hold, old) = app.held(async move |app| tagged(&app, id).await).await;
+    stage.owner(&tag).run::<()>("ACL SETUSER default -unlink");
+    update_by_tag(&app, id, 2).await;
+    let mut later = Box::pin(tagged(&app, id));
+    assert!(futures_util::poll!(tokio::task::unconstrained(&mut later)).is_pending());
+    drop(hold);
+    assert_eq!((old.await.unwrap(), later.await), (Ok(Some(1)), Ok(Some(2))));
+}
+
+async fn a_tag_read_before_its_entry_was_stored_costs_no_second_load(mut stage: Stage) {
+    let (app, (id, entry, tag)) = (stage.app().await, scattered(&stage));
+    let [entry_node, tag_node] = [&entry, &tag].map(|name| stage.topology.owner(name));
+    tagged(&app, id).await.unwrap();
+    let token: String = stage.redis(&format!("GETDEL {tag}"));
+    let servers = &mut stage.topology.servers;
+    servers[tag_node].run::<()>("CONFIG RESETSTAT");
+    servers[entry_node].process.freeze();
+    let call = app.spawn(async move |app| tagged(&app, id).await);
+    until("the tag was found missing", async || servers[tag_node].info("keyspace_misses") != "0").await;
+    servers[tag_node].run::<()>(&format!("SET {tag} {token}"));
+    servers[entry_node].process.thaw();
+    assert_eq!((call.await.unwrap(), app.loads()), (Ok(Some(1)), 1));
 }

@@ -4,10 +4,15 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::timeout;
 
 use super::LiveFilter;
+use crate::error::BoxError;
 use crate::state::{Job, State};
+
+type Members = BoxStream<'static, Result<String, BoxError>>;
 
 /// Spares the database a source that keeps failing.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
@@ -43,7 +48,8 @@ impl LiveFilter {
             // Another process may have finished between the look and the lock.
             && self.needs_rebuild(state).await
         {
-            match AssertUnwindSafe(self.rebuild(state.redis.as_deref(), || source())).catch_unwind().await {
+            let open = || unless_silent(source(), state.tuning.max_hold);
+            match AssertUnwindSafe(self.rebuild(state.redis.as_deref(), open)).catch_unwind().await {
                 Ok(Ok(members)) => {
                     tracing::info!(filter = self.name(), members, "the filter was rebuilt");
                     return pause;
@@ -57,4 +63,13 @@ impl LiveFilter {
         }
         pause
     }
+}
+
+/// Fails a source that hangs, which would keep every other process from rebuilding.
+fn unless_silent(members: Members, patience: Duration) -> Members {
+    let next = move |mut members: Members| async move {
+        let member = timeout(patience, members.next()).await;
+        Some((member.unwrap_or_else(|_| Some(Err("it gave no member for `max_hold`".into())))?, members))
+    };
+    stream::unfold(members, next).boxed()
 }

@@ -154,6 +154,8 @@ impl Cache {
     }
 
     /// Removes every entry under the prefix, by a scan. Filters and caller lists stay.
+    ///
+    /// It fails if a server is out of reach or a Cluster slot is moving, and finishes that part in the background.
     pub async fn clear(&self) -> Result<(), Error> {
         self.state.clear().await
     }

@@ -256,7 +256,7 @@ where
                 lookup.context.held = None;
                 let state = Arc::clone(lookup.subject.state());
                 if let Ok(turn) = Arc::clone(&state.background_reloads).try_acquire_owned() {
-                    state.tasks.service(async move {
+                    state.tasks.reload(async move {
                         drop(self.run(body.as_mut(), true).await);
                         drop(turn);
                     });

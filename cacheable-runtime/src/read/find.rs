@@ -3,7 +3,7 @@
 use super::load::Right;
 use super::{Lookup, Tier};
 use crate::clock::{Moment, Tick};
-use crate::codec::{FIXED_BYTES, Stored};
+use crate::codec::{FIXED_BYTES, Header, Stored};
 use crate::observe::Count;
 use crate::redis::{Outcome, Part, TagTokens};
 
@@ -83,9 +83,19 @@ impl Lookup {
                 return Some(Fresh { value, write_id: header.write_id, until });
             }
             self.old = Some(value);
+        } else if self.deserves_second_look(bytes) {
+            return None;
         }
         self.passed_over = bytes[..bytes.len().min(FIXED_BYTES)].to_vec();
         None
+    }
+
+    /// In a Cluster, the tags' nodes may have answered before this entry's load created their tokens.
+    fn deserves_second_look(&mut self, bytes: &[u8]) -> bool {
+        !self.subject.tags.is_empty()
+            && self.redis().is_ok_and(|redis| redis.is_cluster())
+            && Header::decode(bytes)
+                .is_some_and(|(header, _)| self.doubted.replace(header.write_id) != Some(header.write_id))
     }
 
     pub(super) fn find_in_local(&mut self) -> Option<Fresh> {

@@ -80,8 +80,11 @@ impl Lookup {
                 (Right::Redis(grant), Some(redis)) => {
                     let (sent, sent_at, mut life) = (state.local.sequence.next(), Moment::now(), subject.life(&loaded));
                     if subject.store(redis, *grant, value, &mut life, false).await == Ok(true) {
-                        // No eviction came between the lock and the store, so the value was current when it left.
-                        current_at = sent;
+                        // No eviction came between the lock and the store, so the value was current when it left,
+                        // unless this process owes Redis the eviction of a tag.
+                        if self.tag_cells.are_alive() {
+                            current_at = sent;
+                        }
                         if let Some(Life { primary, .. }) = life {
                             self.keep_copy(
                                 value,

@@ -60,6 +60,8 @@ struct Lookup {
     old: Option<Stored>,
     /// Identifies the primary that was seen and not taken, so that looking again finds only a newer one.
     passed_over: Vec<u8>,
+    /// The write id of a primary that was refused once, on tags that may have been older than it.
+    doubted: Option<u64>,
     tag_cells: TagCells,
     lane: Lane,
     /// Loads that this call waited for and saw fail.
@@ -100,6 +102,7 @@ impl Lookup {
             queue: None,
             old: None,
             passed_over: Vec::new(),
+            doubted: None,
             tag_cells: TagCells::default(),
             lane: Lane::Main,
             failures: 0,

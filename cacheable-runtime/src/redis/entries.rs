@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 use redis::Value;
 use smallvec::SmallVec;
 
 use super::batch::Operation;
-use super::failure::{Failure, Outcome, parse};
+use super::failure::{Failure, Outcome};
 use super::lock::expiry;
-use super::node::Node;
 use super::script::script;
 use super::subscriber::Event;
 use super::{Part, Redis, together, token};
@@ -114,42 +113,6 @@ impl Redis {
     pub async fn time_left(&self, key: &Key, part: Part) -> Outcome<Option<Duration>> {
         let left: i64 = self.call(key.as_bytes(), redis::cmd("PTTL").arg(&self.names.of(key, part)[..]).take()).await?;
         Ok(if left == -1 { Some(Duration::MAX) } else { u64::try_from(left).ok().map(Duration::from_millis) })
-    }
-
-    /// Removes every entry and tag from the nodes that own these slots. Returns the slots that are now clear.
-    pub async fn clear(&self, slots: &[u16]) -> Vec<u16> {
-        let owns = |node: &Arc<Node>, slot: u16| {
-            self.topology.with_owner(slot, |owner| Arc::ptr_eq(owner, node)) == Some(true)
-        };
-        let clearings = self.topology.primaries().into_iter().map(async |node| {
-            let mut owned: Vec<u16> = slots.iter().copied().filter(|&slot| owns(&node, slot)).collect();
-            let is_clear = !owned.is_empty() && self.clear_node(&node).await.is_ok();
-            // A slot that moved meanwhile may have taken keys along.
-            owned.retain(|&slot| is_clear && owns(&node, slot));
-            owned
-        });
-        join_all(clearings).await.concat()
-    }
-
-    async fn clear_node(&self, node: &Arc<Node>) -> Outcome<()> {
-        // Locks go in a pass of their own, or a load could store behind the cursor and free its lock ahead of it.
-        for pattern in [self.names.pattern("}:lock"), self.names.pattern("")] {
-            let mut cursor = 0_u64;
-            loop {
-                let scan = redis::cmd("SCAN").arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(500).take();
-                let names: Vec<Vec<u8>>;
-                (cursor, names) = parse(node.submit(Operation::Command(scan), false).await?)?;
-                let unlink =
-                    |name: &Vec<u8>| node.submit(Operation::Command(redis::cmd("UNLINK").arg(&name[..]).take()), false);
-                try_join_all(names.iter().map(unlink)).await?;
-                if cursor == 0 {
-                    break;
-                }
-            }
-        }
-        let mut call = script!("publish").call(&[]);
-        self.announce(&mut call, Event::Cleared, &Key::from("*"));
-        node.submit(Operation::Command(call), false).await.map(drop)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod batch;
 mod board;
+mod clear;
 mod dial;
 mod discovery;
 mod doctor;
@@ -125,6 +126,10 @@ impl Redis {
 
     pub fn prefix(&self) -> &str {
         &self.names.prefix
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.topology.network.is_cluster
     }
 
     pub fn slot(&self, key: &Key) -> u16 {

@@ -108,9 +108,10 @@ impl<A> Runner<A> {
         Ok(errand.has_loaded.load(Ordering::Relaxed))
     }
 
-    /// For work with nobody to report to.
+    /// For work with nobody to report to, or to cancel it. After `max_hold` a load could store nothing anyway.
     async fn call_and_log(&self, state: &Arc<State>, argument: A, is_forced: bool) {
-        if let Err(error) = self.call(state, argument, is_forced).await {
+        let call = tokio::time::timeout(state.tuning.max_hold, self.call(state, argument, is_forced));
+        if let Err(error) = call.await.unwrap_or_else(|_| Err("it took longer than `max_hold`".to_owned())) {
             tracing::warn!(loader = &*self.name, ?error, "a reload failed");
         }
     }

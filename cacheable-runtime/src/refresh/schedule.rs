@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, stream};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::Loader;
 use crate::policy::LONGEST;
@@ -35,12 +35,14 @@ impl<A: Send + 'static> Loader<A> {
                     Job::Ours(lock) => lock,
                     Job::AskAgainIn(pause) => return Some(pause.min(interval).min(state.tuning.max_hold)),
                 };
-                match AssertUnwindSafe(async { arguments().await }).catch_unwind().await {
-                    Ok(arguments) => {
+                let listing = AssertUnwindSafe(async { arguments().await }).catch_unwind();
+                match timeout(state.tuning.max_hold, listing).await {
+                    Ok(Ok(arguments)) => {
                         let reload = |argument| runner.call_and_log(&state, argument, true);
                         stream::iter(arguments).for_each_concurrent(runner.concurrency, reload).await;
                     }
-                    Err(_) => tracing::error!(loader = &*runner.name, "a schedule's list of arguments panicked"),
+                    Ok(Err(_)) => tracing::error!(loader = &*runner.name, "a schedule's list of arguments panicked"),
+                    Err(_) => tracing::warn!(loader = &*runner.name, "a schedule's list took longer than `max_hold`"),
                 }
                 let rest = interval.saturating_sub(started.elapsed());
                 lock.into_iter().for_each(|lock| lock.rest(rest));
