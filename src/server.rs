@@ -120,7 +120,7 @@ impl Server {
 
     /// One field of `INFO`, or nothing.
     pub fn info(&self, field: &str) -> String {
-        let info: String = self.try_run(&["INFO", "everything"]).unwrap_or_default();
+        let info: String = self.try_run(&["INFO", "all"]).unwrap_or_default();
         info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap_or_default().to_owned()
     }
 
