@@ -177,6 +177,7 @@ impl Node {
     async fn serve(&self, connection: MultiplexedConnection, network: &Network) -> String {
         let mut in_flight = FuturesOrdered::new();
         let mut answered = 0_u64;
+        let mut had_company = false;
         loop {
             tokio::select! {
                 biased;
@@ -205,13 +206,17 @@ impl Node {
                     recipients.deliver(answers);
                 }
                 () = self.has_work.notified(), if in_flight.len() < MAX_BATCHES_IN_FLIGHT => {
-                    // Callers that are ready to run get their requests into this batch.
-                    tokio::select! {
-                        biased;
-                        () = self.has_enough_work.notified() => {}
-                        () = tokio::task::yield_now() => {}
+                    // Callers that are ready to run get their requests into this batch. For a lone caller, the
+                    // yield would only wake another thread.
+                    if had_company || !in_flight.is_empty() {
+                        tokio::select! {
+                            biased;
+                            () = self.has_enough_work.notified() => {}
+                            () = tokio::task::yield_now() => {}
+                        }
                     }
                     let requests = self.next_batch(network);
+                    had_company = requests.len() > 1;
                     if !requests.is_empty() {
                         let (pipeline, recipients) = batch::pack(requests, network.is_cluster);
                         let exchange = timeout(network.dialer.timeout, batch::exchange(connection.clone(), pipeline));
