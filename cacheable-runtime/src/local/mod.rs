@@ -4,6 +4,7 @@
 mod entry;
 mod flight;
 mod queues;
+mod shard;
 mod table;
 mod tags;
 
@@ -11,12 +12,11 @@ use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::RwLock;
-
 pub(crate) use self::entry::{Entry, Kind, Original};
 use self::flight::Flights;
 pub(crate) use self::flight::{Flight, Landing, Lane, Leader, Role, Shared};
 pub(crate) use self::queues::{QUEUE_CAPACITY, Queues};
+use self::shard::Shard;
 use self::table::{Hashed, Table};
 pub(crate) use self::tags::TagCells;
 use self::tags::Tags;
@@ -25,7 +25,8 @@ use crate::key::Key;
 
 /// A shard must be able to hold a large value, so a small tier has fewer.
 const LEAST_SHARD_BYTES: u64 = 4 << 20;
-const MAX_SHARDS: u64 = 64;
+/// Enough to keep writers apart. With more, their locks crowd entries out of the processor's cache.
+const MAX_SHARDS: u64 = 16;
 
 pub(crate) struct Local {
     shards: Box<[Shard]>,
@@ -38,9 +39,6 @@ pub(crate) struct Local {
     pub sequence: Sequence,
 }
 
-#[repr(align(128))]
-struct Shard(RwLock<Table>);
-
 /// The right to store an original. An invalidation or a put takes it away.
 pub(crate) struct Claim {
     local: Arc<Local>,
@@ -52,7 +50,7 @@ impl Local {
     pub fn new(capacity: u64) -> Self {
         let shards = 1 << (capacity / LEAST_SHARD_BYTES).clamp(1, MAX_SHARDS).ilog2();
         Self {
-            shards: (0..shards).map(|_| Shard(RwLock::new(Table::new(capacity / shards)))).collect(),
+            shards: (0..shards).map(|_| Shard::new(Table::new(capacity / shards))).collect(),
             hasher: foldhash::fast::RandomState::default(),
             heard_until: AtomicMoment::default(),
             tags: Tags::default(),
@@ -63,13 +61,13 @@ impl Local {
     }
 
     #[inline(always)]
-    fn locate<'a>(&self, key: &'a Key) -> (&RwLock<Table>, Hashed<'a>) {
+    fn locate<'a>(&self, key: &'a Key) -> (&Shard, Hashed<'a>) {
         #[cfg(test)]
         crate::interleavings::switch_point();
         let mut hasher = self.hasher.build_hasher();
         hasher.write(key.as_bytes());
         let hash = hasher.finish();
-        (&self.shards[(hash >> 40) as usize & (self.shards.len() - 1)].0, Hashed { hash, key })
+        (&self.shards[(hash >> 40) as usize & (self.shards.len() - 1)], Hashed { hash, key })
     }
 
     /// Offers a fresh entry to `take`, in place. True if that took it.
@@ -146,8 +144,8 @@ impl Local {
     }
 
     pub fn clear(&self) {
-        for Shard(table) in &self.shards {
-            table.write().clear(self.sequence.next());
+        for shard in &self.shards {
+            shard.write().clear(self.sequence.next());
         }
         self.flights.detach_all();
     }
@@ -166,8 +164,8 @@ impl Local {
 
     /// Entries, and their weight in bytes.
     pub fn size(&self) -> (u64, u64) {
-        self.shards.iter().fold((0, 0), |(entries, bytes), Shard(table)| {
-            let table = table.read();
+        self.shards.iter().fold((0, 0), |(entries, bytes), shard| {
+            let table = shard.read();
             (entries + table.entries.len() as u64, bytes + table.entries.weight())
         })
     }

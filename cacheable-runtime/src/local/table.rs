@@ -1,4 +1,4 @@
-//! One shard of the local tier: entries, and what guards their insertion.
+//! What one shard of the local tier holds: entries, and what guards their insertion.
 
 use std::hash::{BuildHasherDefault, Hash, Hasher};
 
@@ -11,7 +11,7 @@ use super::Entry;
 use crate::clock::{Moment, Tick};
 use crate::key::Key;
 
-const STRIPES: usize = 64;
+const STRIPES: usize = 256;
 
 /// What an entry costs in the table itself: its slot and index, those of the evicted keys that the
 /// eviction policy remembers, and the tables' room to grow.
