@@ -6,8 +6,7 @@ use std::sync::Arc;
 use futures_util::future::{join_all, try_join_all};
 
 use super::Redis;
-use super::batch::Operation;
-use super::failure::{Outcome, parse};
+use super::failure::Outcome;
 use super::node::Node;
 use super::script::script;
 use super::subscriber::Event;
@@ -33,8 +32,7 @@ impl Redis {
             let is_owner = self.topology.with_owner(0, |owner| Arc::ptr_eq(owner, node)) == Some(true);
             return if is_owner { slots.to_vec() } else { Vec::new() };
         }
-        let question = Operation::Command(redis::cmd("CLUSTER").arg("NODES").take());
-        let nodes: String = node.submit(question, false).await.and_then(parse).unwrap_or_default();
+        let nodes: String = node.ask(redis::cmd("CLUSTER").arg("NODES").take()).await.unwrap_or_default();
         settled(&nodes, slots)
     }
 
@@ -45,9 +43,8 @@ impl Redis {
             loop {
                 let scan = redis::cmd("SCAN").arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(500).take();
                 let names: Vec<Vec<u8>>;
-                (cursor, names) = parse(node.submit(Operation::Command(scan), false).await?)?;
-                let unlink =
-                    |name: &Vec<u8>| node.submit(Operation::Command(redis::cmd("UNLINK").arg(&name[..]).take()), false);
+                (cursor, names) = node.ask(scan).await?;
+                let unlink = |name: &Vec<u8>| node.ask::<()>(redis::cmd("UNLINK").arg(&name[..]).take());
                 try_join_all(names.iter().map(unlink)).await?;
                 if cursor == 0 {
                     break;
@@ -56,7 +53,7 @@ impl Redis {
         }
         let mut call = script!("publish").call(&[]);
         self.announce(&mut call, Event::Cleared, &Key::from("*"));
-        node.submit(Operation::Command(call), false).await.map(drop)
+        node.ask(call).await
     }
 }
 

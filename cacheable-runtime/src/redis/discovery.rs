@@ -9,7 +9,6 @@ use redis::aio::MultiplexedConnection;
 use redis::{ConnectionInfo, Value};
 use tokio::time::{sleep, timeout};
 
-use super::batch::Operation;
 use super::dial::Obstacle;
 use super::failure::{Failure, parse};
 use super::node::Node;
@@ -81,15 +80,14 @@ impl Topology {
 
     async fn ask_for_slots(&self, informant: &Arc<Node>) -> Result<Vec<(u16, u16, Arc<Node>)>, Obstacle> {
         first_contact(informant).await?;
-        let question = Operation::Command(redis::cmd("CLUSTER").arg("SLOTS").take());
-        let rows: Vec<Value> =
-            informant.submit(question, false).await.and_then(parse).map_err(|failure| match failure {
-                Failure::Refused(text) if text.contains("cluster support disabled") => {
-                    Obstacle::Setting("the server is not part of a Cluster: use `redis`".into())
-                }
-                Failure::Refused(ref text) if text.starts_with("NOPERM") => Obstacle::Setting(failure.to_string()),
-                failure => Obstacle::Outage(failure.to_string()),
-            })?;
+        let question = redis::cmd("CLUSTER").arg("SLOTS").take();
+        let rows: Vec<Value> = informant.ask(question).await.map_err(|failure| match failure {
+            Failure::Refused(text) if text.contains("cluster support disabled") => {
+                Obstacle::Setting("the server is not part of a Cluster: use `redis`".into())
+            }
+            Failure::Refused(ref text) if text.starts_with("NOPERM") => Obstacle::Setting(failure.to_string()),
+            failure => Obstacle::Outage(failure.to_string()),
+        })?;
         let range = |row: Value| {
             let mut row = row.into_sequence().ok()?.into_iter();
             let (first, last) = (parse(row.next()?).ok()?, parse(row.next()?).ok()?);

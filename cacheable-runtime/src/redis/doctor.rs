@@ -1,14 +1,11 @@
 //! Checks of the servers that an operator would otherwise make by hand.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 
 use super::Redis;
-use super::batch::Operation;
 use super::dial::Obstacle;
-use super::failure::{Outcome, parse};
-use super::node::{Node, State};
+use super::failure::Outcome;
+use super::node::State;
 use super::script::script;
 
 /// Each command that the cache sends, other than those that connecting has proved, and whether the
@@ -56,7 +53,7 @@ impl Redis {
                 report(&server, "connection", (Severity::Error, reason));
                 continue;
             }
-            let info: Outcome<String> = ask(node, redis::cmd("INFO")).await;
+            let info: Outcome<String> = node.ask(redis::cmd("INFO")).await;
             let field =
                 |name: &str| info.as_ref().ok()?.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
             report(&server, "version", version(field("valkey_version").or(field("redis_version"))));
@@ -92,10 +89,6 @@ impl Redis {
         }
         (Severity::Ok, "the user may run what the cache sends".to_owned())
     }
-}
-
-async fn ask<T: redis::FromRedisValue>(node: &Arc<Node>, command: redis::Cmd) -> Outcome<T> {
-    parse(node.submit(Operation::Command(command), false).await?)
 }
 
 fn version(version: Option<&str>) -> Verdict {

@@ -12,7 +12,7 @@ use futures_util::stream::FuturesOrdered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{ConnectionAddr, Value};
+use redis::{Cmd, ConnectionAddr, FromRedisValue, Value};
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -92,6 +92,11 @@ impl Node {
         let (reply, answer) = oneshot::channel();
         gather::enqueue(self, Request { operation, is_asking, queued_at: Moment::now(), reply });
         answer.map(|answer| answer.unwrap_or(Err(Failure::CutOff)))
+    }
+
+    /// Runs a command on this very node, following no redirection.
+    pub async fn ask<T: FromRedisValue>(self: &Arc<Self>, command: Cmd) -> Outcome<T> {
+        parse(self.submit(Operation::Command(command), false).await?)
     }
 
     pub fn enqueue(&self, requests: impl IntoIterator<Item = Request>) {
@@ -249,7 +254,7 @@ impl Node {
         loop {
             sleep(PING_INTERVAL).await;
             let sent_at = Moment::now();
-            if let Ok(time) = self.submit(Operation::Command(redis::cmd("TIME")), false).await.and_then(parse) {
+            if let Ok(time) = self.ask(redis::cmd("TIME")).await {
                 self.set_clock(sent_at, time);
             }
         }
