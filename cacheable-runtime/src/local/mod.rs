@@ -25,7 +25,7 @@ use crate::key::Key;
 
 /// A shard must be able to hold a large value, so a small tier has fewer.
 const LEAST_SHARD_BYTES: u64 = 4 << 20;
-/// Enough to keep writers apart. With more, their locks crowd entries out of the processor's cache.
+/// Enough to keep writers apart. Each shard brings its own set of read locks for hits to keep warm.
 const MAX_SHARDS: u64 = 16;
 
 pub(crate) struct Local {
