@@ -70,3 +70,19 @@ async fn any_text_stays_inside_its_own_key(stage: Stage) {
     let stats = app.cache.stats();
     assert_eq!((stats.hits as usize, stats.redis_errors, stage.keys("*").len()), (texts.len(), 0, 3 * texts.len()));
 }
+
+#[test]
+fn integers_are_written_as_display_writes_them_at_any_place_in_a_key() {
+    let mut random = fastrand::Rng::with_seed(4);
+    let around_powers = (0..39).flat_map(|power| [10_u128.pow(power) - 1, 10_u128.pow(power)]);
+    let of_any_size: Vec<u128> = (0..20_000).map(|_| random.u128(..) >> random.u32(..128)).collect();
+    let limits = [u128::MAX, u64::MAX.into(), 1 << 63, 1 << 127];
+    for wide in (0..20_000).chain(around_powers).chain(of_any_size).chain(limits) {
+        let before = "abcdefghé".repeat(random.usize(..10)) + &"z".repeat(random.usize(..10));
+        let (unsigned, signed, small, negative) = (wide as u64, wide as i64, wide as i8, (wide as i128).wrapping_neg());
+        assert_eq!(
+            key!("<before>:<unsigned>:<signed>:<small>:<wide>:<negative>").as_str(),
+            format!("{before}:{unsigned}:{signed}:{small}:{wide}:{negative}")
+        );
+    }
+}

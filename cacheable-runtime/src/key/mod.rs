@@ -1,5 +1,6 @@
 //! Keys, built on the stack, in which no argument can pass for another.
 
+mod digits;
 mod part;
 
 use std::fmt::{self, Write};
@@ -23,7 +24,7 @@ const HASH_MARK: &str = "%#";
 /// text that was joined without escaping could name someone else's entry.
 #[derive(Clone)]
 pub struct Key {
-    /// The text is `inline[..len]` while it fits, and `spilled` after that.
+    /// The text is `inline[..len]`, with zeros behind it, while it fits, and `spilled` after that.
     len: usize,
     inline: [u8; INLINE_BYTES],
     spilled: Vec<u8>,
@@ -40,6 +41,17 @@ impl Key {
     #[inline]
     pub(crate) fn as_bytes(&self) -> &[u8] {
         self.inline.get(..self.len).unwrap_or(&self.spilled)
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Eight bytes from the start of a key that is inline.
+    #[inline]
+    pub(crate) fn word(&self, index: usize) -> u64 {
+        u64::from_le_bytes(self.inline.as_chunks().0[index])
     }
 
     #[inline]
@@ -110,22 +122,40 @@ impl KeyBuilder {
     }
 
     /// Appends text that needs no escaping.
-    #[inline]
+    #[inline(always)]
     pub fn literal(&mut self, text: &str) {
-        let (start, end) = (self.0.len, self.0.len + text.len());
-        match self.0.inline.get_mut(start..end) {
-            Some(room) => room.copy_from_slice(text.as_bytes()),
-            None => self.spill(text),
+        let (words, rest) = text.as_bytes().as_chunks();
+        for &word in words {
+            self.push(u64::from_le_bytes(word), 8);
         }
-        self.0.len = end;
+        if !rest.is_empty() {
+            self.push(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), rest.len());
+        }
+    }
+
+    /// Appends the `count` low bytes of a word whose others are zero. Keys are written in the words that a local
+    /// hit reads, because the processor stalls on a load that spans several recent stores.
+    #[inline(always)]
+    fn push(&mut self, word: u64, count: usize) {
+        let (index, shifted) = (self.0.len / 8, u128::from(word) << (self.0.len % 8 * 8));
+        match self.0.inline.as_chunks_mut().0.get_mut(index..index + 2) {
+            Some([low, high]) => {
+                *low = (u64::from_le_bytes(*low) | shifted as u64).to_le_bytes();
+                *high = ((shifted >> 64) as u64).to_le_bytes();
+            }
+            _ => self.push_near_or_past_end(&word.to_le_bytes()[..count]),
+        }
+        self.0.len += count;
     }
 
     #[cold]
-    fn spill(&mut self, text: &str) {
-        if let Some(written) = self.0.inline.get(..self.0.len) {
-            self.0.spilled.extend_from_slice(written);
+    fn push_near_or_past_end(&mut self, bytes: &[u8]) {
+        let Key { len, inline, spilled, .. } = &mut self.0;
+        if let Some(room) = inline.get_mut(*len..*len + bytes.len()) {
+            return room.copy_from_slice(bytes);
         }
-        self.0.spilled.extend_from_slice(text.as_bytes());
+        spilled.extend_from_slice(inline.get(..*len).unwrap_or_default());
+        spilled.extend_from_slice(bytes);
     }
 
     pub fn append(&mut self, fragment: &Self) {

@@ -14,16 +14,20 @@ pub trait Direct {
 }
 
 macro_rules! direct_integers {
-    ($($integer:ty)*) => {$(
+    ($method:ident($wide:ty): $($integer:ty)*) => {$(
         impl Direct for $integer {
-            #[inline]
+            #[inline(always)]
             fn write_to(&self, key: &mut KeyBuilder) {
-                key.literal(itoa::Buffer::new().format(*self));
+                match <$wide>::try_from(*self).ok() {
+                    Some(number) => key.$method(number),
+                    None => key.display(self, false),
+                }
             }
         }
     )*};
 }
-direct_integers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
+direct_integers!(unsigned(u64): u8 u16 u32 u64 u128 usize);
+direct_integers!(signed(i64): i8 i16 i32 i64 i128 isize);
 
 impl Direct for str {
     #[inline]
