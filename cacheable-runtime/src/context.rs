@@ -60,6 +60,11 @@ impl Context {
         CONTEXT.try_with(Self::clone).unwrap_or_default()
     }
 
+    #[inline(always)]
+    pub fn is_set() -> bool {
+        CONTEXT.try_with(|_| ()).is_ok()
+    }
+
     pub fn around<F: Future>(self, future: F) -> TaskLocalFuture<Self, F> {
         CONTEXT.scope(self, future)
     }
@@ -94,15 +99,16 @@ impl Target<'_> {
 
     /// Lends the cache, since counting a reference to it would cost more than a local hit does.
     #[inline(always)]
-    pub(crate) fn with<T>(self, mut act: impl FnMut(&Cache, Option<&Context>) -> Option<T>) -> Option<T> {
-        match CONTEXT.try_with(|_| ()) {
-            Ok(()) => CONTEXT.with(|context| act(self.resolve(context.cache.as_ref())?, Some(context))),
-            Err(_) => act(self.resolve(None)?, None),
+    pub(crate) fn with<T>(self, act: impl FnOnce(&Cache, Option<&Context>) -> Option<T>) -> Option<T> {
+        if Context::is_set() {
+            CONTEXT.with(|context| act(self.resolve(context.cache.as_ref())?, Some(context)))
+        } else {
+            act(self.resolve(None)?, None)
         }
     }
 
     #[inline(always)]
-    fn resolve<'a>(&'a self, scoped: Option<&'a Cache>) -> Option<&'a Cache> {
+    pub(crate) fn resolve<'a>(&'a self, scoped: Option<&'a Cache>) -> Option<&'a Cache> {
         match self {
             Self::Current => scoped.or_else(|| INSTALLED.get()),
             Self::Explicit(cache) => Some(cache),

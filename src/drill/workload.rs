@@ -74,6 +74,11 @@ impl Rows {
         self.select(id).await
     }
 
+    #[cacheable(key = "row:<id>", ttl = "5s", sync = true, local = "5s")]
+    async fn local_arc(&self, id: u64) -> Arc<u64> {
+        Arc::new(self.select(id).await)
+    }
+
     #[cacheable(key = "row:<id>", ttl = "5s", sync = true, tags = ["tag:<id>", "all"])]
     async fn tagged(&self, id: u64) -> u64 {
         self.select(id).await
@@ -143,6 +148,7 @@ impl Rows {
             0 => (Event::Read, self.synced(id).await),
             1 => (Event::Read, self.unsynced(id).await),
             2 => (Event::Read, self.backed_up(id).await),
+            3 if id / CLASSES % 2 == 1 => (Event::LocalRead, *self.local_arc(id).await),
             3 => (Event::LocalRead, self.local(id).await),
             4 => (Event::Read, self.tagged(id).await),
             _ => (Event::LocalRead, self.tagged_local(id).await),

@@ -5,6 +5,7 @@ mod stage;
 
 mod access;
 mod app;
+mod arcs;
 mod audit;
 mod batches;
 mod callers;

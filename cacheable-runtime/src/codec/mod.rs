@@ -88,7 +88,7 @@ pub(crate) struct Typed<T> {
     pub erased: ValueType,
     pub erase: fn(&T) -> Erased,
     restore: fn(Erased) -> Option<T>,
-    pub take_shortcut: fn(&Erased) -> Option<T>,
+    pub from_shortcut: Option<fn(Erased) -> Option<T>>,
 }
 
 impl<T: Value> Typed<T> {
@@ -105,7 +105,7 @@ impl<T: Value> Typed<T> {
         },
         erase: |value| Arc::new(value.clone()),
         restore: |value| value.downcast().ok().map(Arc::unwrap_or_clone),
-        take_shortcut: |_| None,
+        from_shortcut: None,
     };
 }
 
@@ -116,7 +116,7 @@ where
     /// Lets a local hit skip the erased `Arc` around the user's own, which is one cache miss in three.
     pub const WITH_SHORTCUT: &'static Self = &Self {
         erased: ValueType { shortcut: |value| Some(Arc::<T>::clone(value.downcast_ref()?)), ..Self::OF.erased },
-        take_shortcut: |value| Erased::clone(value).downcast().ok(),
+        from_shortcut: Some(|value| value.downcast().ok()),
         ..*Self::OF
     };
 }

@@ -14,7 +14,9 @@ use crate::key::Key;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Kind {
     type_id: TypeId,
-    /// Of the version and the set of tags.
+    version: u32,
+    has_tags: bool,
+    /// Of the set of tags.
     digest: u64,
 }
 
@@ -23,7 +25,12 @@ impl Kind {
     pub fn new(type_id: TypeId, version: u32, tags: &[Key]) -> Self {
         let is_first = |&(index, tag): &(usize, &Key)| !tags[..index].contains(tag);
         let hashes = tags.iter().enumerate().filter(is_first).map(|(_, tag)| xxh3_64(tag.as_bytes()));
-        Self { type_id, digest: hashes.fold(u64::from(version), u64::wrapping_add) }
+        Self { type_id, version, has_tags: !tags.is_empty(), digest: hashes.fold(0, u64::wrapping_add) }
+    }
+
+    #[inline]
+    pub(super) fn version_without_tags(&self) -> Option<u32> {
+        (!self.has_tags).then_some(self.version)
     }
 }
 

@@ -3,21 +3,28 @@
 
 mod entry;
 mod flight;
+mod index;
+mod label;
 mod queues;
 mod shard;
+mod slot;
 mod table;
 mod tags;
+mod turnover;
 
-use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
+
+use foldhash::quality::SeedableRandomState;
 
 pub(crate) use self::entry::{Entry, Kind, Original};
 use self::flight::Flights;
 pub(crate) use self::flight::{Flight, Landing, Lane, Leader, Role, Shared};
+use self::label::Hashed;
 pub(crate) use self::queues::{QUEUE_CAPACITY, Queues};
 use self::shard::Shard;
-use self::table::{Hashed, Table};
+pub(crate) use self::slot::{Occasion, Offer, Slot};
+use self::table::Table;
 pub(crate) use self::tags::TagCells;
 use self::tags::Tags;
 use crate::clock::{AtomicMoment, Clock, Moment, Sequence, Tick};
@@ -30,7 +37,8 @@ const MAX_SHARDS: u64 = 16;
 
 pub(crate) struct Local {
     shards: Box<[Shard]>,
-    hasher: foldhash::fast::RandomState,
+    shard_capacity: u64,
+    hasher: SeedableRandomState,
     /// Copies are served until then. The subscriber's heartbeat moves it on.
     heard_until: AtomicMoment,
     tags: Tags,
@@ -49,9 +57,13 @@ pub(crate) struct Claim {
 impl Local {
     pub fn new(capacity: u64) -> Self {
         let shards = 1 << (capacity / LEAST_SHARD_BYTES).clamp(1, MAX_SHARDS).ilog2();
+        let (shard_capacity, hasher) = (capacity / shards, SeedableRandomState::random());
         Self {
-            shards: (0..shards).map(|_| Shard::new(Table::new(capacity / shards))).collect(),
-            hasher: foldhash::fast::RandomState::default(),
+            shards: (0..shards)
+                .map(|_| Shard::new(Table::new(shard_capacity, hasher.clone(), Tick::default())))
+                .collect(),
+            shard_capacity,
+            hasher,
             heard_until: AtomicMoment::default(),
             tags: Tags::default(),
             flights: Flights::default(),
@@ -64,29 +76,30 @@ impl Local {
     fn locate<'a>(&self, key: &'a Key) -> (&Shard, Hashed<'a>) {
         #[cfg(test)]
         crate::interleavings::switch_point();
-        let mut hasher = self.hasher.build_hasher();
-        hasher.write(key.as_bytes());
-        let hash = hasher.finish();
-        (&self.shards[(hash >> 40) as usize & (self.shards.len() - 1)], Hashed { hash, key })
+        let key = Hashed::new(key, &self.hasher);
+        (&self.shards[key.label.spread() & (self.shards.len() - 1)], key)
     }
 
-    /// Offers a fresh entry to `take`, in place. True if that took it.
+    /// Lends the key's slot, for a hit.
     #[inline(always)]
-    pub fn hit(&self, key: &Key, kind: &Kind, take: impl FnOnce(&Entry) -> bool) -> bool {
+    pub fn look<T>(&self, key: &Key, read: impl FnOnce(&Slot, Occasion) -> Option<T>) -> Option<T> {
         // The heartbeat is read first: a later one could vouch for invalidations that this lookup ran ahead of.
-        let (now, heard_until) = (self.clock.now(), self.heard_until.get());
+        let heard_until = self.heard_until.get();
         let (table, key) = self.locate(key);
         let table = table.read();
-        let Some(entry) = table.entries.get(&key) else { return false };
-        let is_current = entry.original.is_some() || now < heard_until;
-        is_current && now < entry.fresh_until && entry.kind == *kind && entry.tags.are_alive() && take(entry)
+        let slot = table.get(key)?;
+        // Read only now, while the slot is on its way from memory.
+        let now = self.clock.now();
+        read(slot, Occasion { now, is_heard: now < heard_until })
     }
 
     /// An original that is fresh, due for a refresh or a backup.
     pub fn original(&self, key: &Key) -> Option<Entry> {
         let (table, key) = self.locate(key);
         let table = table.read();
-        let entry = table.entries.get(&key)?;
+        let slot = table.get(key)?;
+        slot.note_use();
+        let entry = slot.entry()?;
         (self.clock.now() < entry.original.as_ref()?.kept_until && entry.tags.are_alive()).then(|| entry.clone())
     }
 
@@ -129,7 +142,7 @@ impl Local {
         let mut table = table.write();
         *table.invalidated(hashed) = self.sequence.next();
         table.claims.remove(key);
-        let Some((_, mut entry)) = table.entries.remove(&hashed) else { return };
+        let Some(mut entry) = table.remove(hashed) else { return };
         if keep_backup && let Some(original) = entry.original.as_mut().filter(|original| !original.fallback.is_zero()) {
             (entry.fresh_until, original.expires_at, original.resting_until) =
                 (Moment::PAST, Moment::PAST, Moment::PAST);
@@ -137,15 +150,21 @@ impl Local {
         }
     }
 
-    /// Changes an entry in place, if there is one.
+    /// Changes an original in place. `change` may also be shown a copy.
     pub fn update<T>(&self, key: &Key, change: impl FnOnce(&mut Entry) -> Option<T>) -> Option<T> {
         let (table, key) = self.locate(key);
-        change(&mut *table.write().entries.peek_mut(&key)?)
+        table.write().update(key, change)?
     }
 
     pub fn clear(&self) {
         for shard in &self.shards {
-            shard.write().clear(self.sequence.next());
+            let mut table = shard.write();
+            let old = std::mem::replace(
+                &mut *table,
+                Table::new(self.shard_capacity, self.hasher.clone(), self.sequence.next()),
+            );
+            // Freeing the values takes long, and readers need not wait for it.
+            drop((table, old));
         }
         self.flights.detach_all();
     }
@@ -164,10 +183,8 @@ impl Local {
 
     /// Entries, and their weight in bytes.
     pub fn size(&self) -> (u64, u64) {
-        self.shards.iter().fold((0, 0), |(entries, bytes), shard| {
-            let table = shard.read();
-            (entries + table.entries.len() as u64, bytes + table.entries.weight())
-        })
+        let sizes = self.shards.iter().map(|shard| shard.read().size());
+        sizes.fold((0, 0), |sum, (entries, bytes)| (sum.0 + entries, sum.1 + bytes))
     }
 }
 
@@ -181,7 +198,7 @@ impl Claim {
         }
         match entry {
             Some(entry) => table.insert(key, entry),
-            None => drop(table.entries.remove(&key)),
+            None => drop(table.remove(key)),
         }
         true
     }

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 
 use crate::key::Key;
 
-const FIRST_BLOCK: usize = 64;
+const FIRST_BLOCK: usize = 256;
 
 /// An annotated function's identity.
 pub struct Site {
@@ -101,10 +101,15 @@ pub(crate) struct Function {
 struct ThreadCounts([AtomicU64; COUNTS]);
 
 impl Function {
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, count: Count) {
-        let counter = &self.counts.get_or_default().0[count as usize];
+        let counter = &self.counts.get().unwrap_or_else(|| self.first_counts()).0[count as usize];
         counter.store(counter.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+
+    #[cold]
+    fn first_counts(&self) -> &ThreadCounts {
+        self.counts.get_or_default()
     }
 
     pub(super) fn total(&self, count: Count) -> u64 {
@@ -142,21 +147,39 @@ impl Function {
     }
 }
 
-type Block = Box<[OnceLock<Box<Function>>]>;
+type Cell = OnceLock<Box<Function>>;
 
 /// A table by [`Site`] that is read without a lock. It grows by blocks that double in size.
-#[derive(Default)]
 pub(crate) struct Functions {
-    blocks: [OnceLock<Block>; 32],
+    /// In place, which spares most programs' hits a step.
+    first: [Cell; FIRST_BLOCK],
+    later: [OnceLock<Box<[Cell]>>; 32],
+}
+
+impl Default for Functions {
+    fn default() -> Self {
+        Self { first: [const { Cell::new() }; FIRST_BLOCK], later: Default::default() }
+    }
 }
 
 impl Functions {
-    #[inline]
+    #[inline(always)]
     pub fn of(&self, site: &'static Site) -> &Function {
-        let position = site.index() + FIRST_BLOCK;
-        let size = 1 << position.ilog2();
-        let block = &self.blocks[(position.ilog2() - FIRST_BLOCK.ilog2()) as usize % self.blocks.len()];
-        block.get_or_init(|| (0..size).map(|_| OnceLock::new()).collect())[position - size].get_or_init(|| {
+        match self.first.get(site.number.load(Ordering::Relaxed).wrapping_sub(1)).and_then(Cell::get) {
+            Some(function) => function,
+            None => self.find_or_add(site),
+        }
+    }
+
+    #[cold]
+    fn find_or_add(&self, site: &'static Site) -> &Function {
+        let index = site.index();
+        let cell = self.first.get(index).unwrap_or_else(|| {
+            let size = 1 << index.ilog2();
+            let block = &self.later[(index.ilog2() - FIRST_BLOCK.ilog2()) as usize % self.later.len()];
+            &block.get_or_init(|| (0..size).map(|_| Cell::new()).collect())[index - size]
+        });
+        cell.get_or_init(|| {
             Box::new(Function {
                 name: site.name(),
                 counts: ThreadLocal::new(),
@@ -167,6 +190,7 @@ impl Functions {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Function> {
-        self.blocks.iter().filter_map(OnceLock::get).flatten().filter_map(|function| function.get().map(AsRef::as_ref))
+        let cells = self.first.iter().chain(self.later.iter().filter_map(OnceLock::get).flatten());
+        cells.filter_map(|cell| cell.get().map(AsRef::as_ref))
     }
 }

@@ -143,9 +143,14 @@ impl Watch {
     }
 
     #[inline]
+    pub fn is_on(&self) -> bool {
+        self.monitor.is_some()
+    }
+
+    #[inline]
     pub fn saw_hit(&self, key: &Key) {
         // Drawn at random, since every n-th hit could be in step with the traffic.
-        if self.monitor.is_some() && fastrand::u32(..).is_multiple_of(SAMPLE) {
+        if self.is_on() && fastrand::u32(..).is_multiple_of(SAMPLE) {
             self.sample(key);
         }
     }
@@ -156,7 +161,7 @@ impl Watch {
     }
 
     pub fn saw_miss(&self, key: &Key, caller: Option<&Caller>) {
-        if self.monitor.is_some() {
+        if self.is_on() {
             let window = &mut self.windows.lock()[0];
             window.misses.add(key.as_bytes());
             caller.inspect(|&caller| window.callers.add(caller));

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::codec::Typed;
-use crate::context::Target;
+use crate::codec::{Erased, Typed};
+use crate::context::{Context, Target};
 use crate::key::Key;
-use crate::local::{Entry, Kind};
+use crate::local::{Kind, Offer};
 use crate::observe::{Count, Site};
 use crate::policy::Policy;
 use crate::state::State;
@@ -14,6 +14,14 @@ use crate::state::State;
 pub(super) enum Glance<T> {
     Hit(T),
     Miss { is_audited: bool },
+}
+
+/// One argument in place of four, so that all travel in registers.
+struct Question<'a> {
+    site: &'static Site,
+    policy: &'a Policy,
+    key: &'a Key,
+    kind: Kind,
 }
 
 /// The whole of a local hit: no allocation, no await, and no write to memory that all keys share.
@@ -25,48 +33,87 @@ pub(super) fn glance<T: Clone + 'static, Output>(
     tags: &[Key],
     join: impl Fn(Option<T>) -> Option<Output>,
 ) -> Glance<Output> {
-    let (kind, mut output) = (Kind::new(typed.erased.id, policy.version, tags), None);
-    let is_audited = offer_local(target, site, policy, key, &kind, &mut |entry| {
-        output = match &entry.value {
-            Some(value) => {
-                let value =
-                    entry.shortcut.as_ref().and_then(typed.take_shortcut).or_else(|| value.downcast_ref().cloned());
-                value.and_then(|value| join(Some(value)))
-            }
-            None => join(None),
+    if let Some(restore) = typed.from_shortcut
+        && tags.is_empty()
+        && let Some(shortcut) = take_shortcut(target, site, policy, key)
+        && let Some(output) = restore(shortcut).and_then(|value| join(Some(value)))
+    {
+        return Glance::Hit(output);
+    }
+    let question = Question { site, policy, key, kind: Kind::new(typed.erased.id, policy.version, tags) };
+    let mut output = None;
+    let is_audited = offer_local(target, &question, &mut |offer| {
+        output = match offer {
+            Offer::Shortcut(value) => typed.from_shortcut.and_then(|restore| join(Some(restore(value.clone())?))),
+            Offer::Value(value) => value.downcast_ref().cloned().and_then(|value| join(Some(value))),
+            Offer::Absent => join(None),
         };
         output.is_some()
     });
     output.map_or(Glance::Miss { is_audited }, Glance::Hit)
 }
 
-/// Offers a fresh local entry to `take`, or returns true if the call is to be audited. It is not generic, so
+/// The commonest hit, on an `Arc`, with as little as possible between two waits for memory. All else, and a miss,
+/// is left to [`offer_local`].
+#[inline(never)]
+fn take_shortcut(target: Target<'_>, site: &'static Site, policy: &Policy, key: &Key) -> Option<Erased> {
+    if Context::is_set() {
+        return None;
+    }
+    let state = &target.resolve(None)?.state;
+    if state.tuning.audit > 0.0 || skips_local(state, policy, key) {
+        return None;
+    }
+    let is_watched = state.watches_hits(policy);
+    let shortcut = state.local.look(
+        key,
+        #[inline(always)]
+        |slot, at| {
+            let shortcut = slot.shortcut(at, policy.version)?;
+            state.functions.of(site).count(Count::InstantHits);
+            Some(Erased::clone(shortcut))
+        },
+    )?;
+    if is_watched {
+        state.saw_hit(key, policy);
+    }
+    Some(shortcut)
+}
+
+/// Offers a fresh local value to `take`, or returns true if the call is to be audited. It is not generic, so
 /// that it is compiled once, in one piece.
 #[inline(never)]
-fn offer_local(
-    target: Target<'_>,
-    site: &'static Site,
-    policy: &Policy,
-    key: &Key,
-    kind: &Kind,
-    take: &mut dyn FnMut(&Entry) -> bool,
-) -> bool {
-    let audit = target.with(
-        #[inline(always)]
-        |cache, context| {
-            let state: &Arc<State> = &cache.state;
-            if state.tuning.audit > 0.0 && fastrand::f64() < state.tuning.audit {
-                return Some(());
-            }
-            let skips_local = (policy.local.is_zero() && state.redis.is_some())
-                || key.is_broken()
-                || context.is_some_and(|context| context.errand.is_some() || context.bypasses(state, key));
-            if !skips_local && state.local.hit(key, kind, &mut *take) {
-                state.functions.of(site).count(Count::InstantHits);
-                state.saw_hit(key, policy);
-            }
-            None
-        },
-    );
-    audit.is_some()
+fn offer_local(target: Target<'_>, question: &Question<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> bool {
+    if Context::is_set() {
+        return offer_in_context(target, question, take);
+    }
+    target.resolve(None).is_some_and(|cache| question.ask(&cache.state, None, take))
+}
+
+/// Apart, so that other calls do not pay for setting up its closure.
+#[inline(never)]
+fn offer_in_context(target: Target<'_>, question: &Question<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> bool {
+    target.with(|cache, context| Some(question.ask(&cache.state, context, take))) == Some(true)
+}
+
+impl Question<'_> {
+    #[inline(always)]
+    fn ask(&self, state: &Arc<State>, context: Option<&Context>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> bool {
+        let Self { site, policy, key, ref kind } = *self;
+        if state.tuning.audit > 0.0 && fastrand::f64() < state.tuning.audit {
+            return true;
+        }
+        let is_skipped = skips_local(state, policy, key)
+            || context.is_some_and(|context| context.errand.is_some() || context.bypasses(state, key));
+        if !is_skipped && state.local.look(key, |slot, at| slot.offer(at, kind, take).then_some(())).is_some() {
+            state.functions.of(site).count(Count::InstantHits);
+            state.saw_hit(key, policy);
+        }
+        false
+    }
+}
+
+#[inline(always)]
+fn skips_local(state: &State, policy: &Policy, key: &Key) -> bool {
+    (policy.local.is_zero() && state.redis.is_some()) || key.is_broken()
 }

@@ -19,6 +19,12 @@ const RESERVE: Duration = Duration::from_secs(3);
 
 impl State {
     /// Costs a function without `hot_ttl` nothing, since its policy is a constant.
+    /// False if [`saw_hit`](Self::saw_hit) would do nothing.
+    #[inline]
+    pub(crate) fn watches_hits(&self, policy: &Policy) -> bool {
+        self.watch.is_on() || !policy.hot_ttl.is_zero()
+    }
+
     #[inline]
     pub(crate) fn saw_hit(self: &Arc<Self>, key: &Key, policy: &Policy) {
         self.watch.saw_hit(key);

@@ -1,0 +1,166 @@
+//! An entry's place in the index. All that most hits read is in this one line of the processor's cache.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use smallvec::SmallVec;
+
+use super::label::{Hashed, Label};
+use super::turnover::Ticket;
+use super::{Entry, Kind};
+use crate::clock::Moment;
+use crate::codec::Erased;
+
+const MAX_USES: u8 = 3;
+
+/// An entry's share of the index, of the smaller ones that the allocator still holds, and of the queues.
+const PLACE_BYTES: usize = 3 * size_of::<Slot>() + 64;
+const TAG_BYTES: usize = 208;
+/// What the allocator adds to a block.
+const BLOCK_BYTES: usize = 16;
+
+#[repr(align(64))]
+pub(crate) struct Slot {
+    pub(super) label: Label,
+    content: Content,
+    /// The same as the entry's.
+    fresh_until: Moment,
+    pub(super) ticket: Ticket,
+    /// Recent hits. A hot key's count is at its limit, so its readers write nothing.
+    uses: AtomicU8,
+}
+
+const _: () = assert!(size_of::<Option<Slot>>() == 64);
+
+enum Content {
+    /// A copy with a value, a short key and no tags. Its type is not noted, since no other could take the value.
+    Plain {
+        value: Erased,
+        is_shortcut: bool,
+        version: u32,
+    },
+    Full(Box<Full>),
+}
+
+struct Full {
+    entry: Entry,
+    key: SmallVec<[u8; 48]>,
+}
+
+/// When a hit is asked for.
+#[derive(Clone, Copy)]
+pub(crate) struct Occasion {
+    pub now: Moment,
+    /// Invalidations are arriving, so copies may be served.
+    pub is_heard: bool,
+}
+
+/// A fresh entry's value.
+#[derive(Clone, Copy)]
+pub(crate) enum Offer<'a> {
+    Absent,
+    Value(&'a Erased),
+    /// The value is this `Arc`.
+    Shortcut(&'a Erased),
+}
+
+impl Slot {
+    /// With its weight in bytes.
+    pub(super) fn new(Hashed { label, key, .. }: Hashed<'_>, entry: Entry) -> (Self, u64) {
+        let (fresh_until, value_bytes) = (entry.fresh_until, u64::from(entry.weight));
+        let content = match (entry.kind.version_without_tags(), entry) {
+            (Some(version), Entry { value: Some(value), shortcut, original: None, .. }) if label.is_whole() => {
+                Content::Plain { is_shortcut: shortcut.is_some(), value: shortcut.unwrap_or(value), version }
+            }
+            (_, entry) => Content::Full(Box::new(Full { entry, key: SmallVec::from_slice(key.as_bytes()) })),
+        };
+        let slot = Self { label, content, fresh_until, ticket: Ticket::default(), uses: AtomicU8::new(0) };
+        let own_bytes = PLACE_BYTES + slot.full().map_or(0, Full::bytes);
+        (slot, value_bytes + own_bytes as u64)
+    }
+
+    #[inline(always)]
+    pub(super) fn holds(&self, key: Hashed<'_>) -> bool {
+        self.label == key.label
+            && (key.label.is_whole() || self.full().is_some_and(|full| *full.key == *key.key.as_bytes()))
+    }
+
+    #[inline(always)]
+    fn full(&self) -> Option<&Full> {
+        if let Content::Full(full) = &self.content { Some(full) } else { None }
+    }
+
+    /// `None` for a plain copy, as in the next two.
+    pub(super) fn entry(&self) -> Option<&Entry> {
+        self.full().map(|full| &full.entry)
+    }
+
+    pub(super) fn into_entry(self) -> Option<Entry> {
+        if let Content::Full(full) = self.content { Some(full.entry) } else { None }
+    }
+
+    pub(super) fn change<T>(&mut self, change: impl FnOnce(&mut Entry) -> T) -> Option<T> {
+        let Content::Full(full) = &mut self.content else { return None };
+        let result = change(&mut full.entry);
+        self.fresh_until = full.entry.fresh_until;
+        Some(result)
+    }
+
+    /// Offers the value to `take` if it is fresh. True if that took it, which it must do only for its own type.
+    #[inline(always)]
+    pub fn offer(&self, at: Occasion, kind: &Kind, mut take: impl FnMut(Offer<'_>) -> bool) -> bool {
+        self.use_if_fresh(at)
+            && match &self.content {
+                Content::Plain { value, is_shortcut, version } => {
+                    kind.version_without_tags() == Some(*version)
+                        && take(if *is_shortcut { Offer::Shortcut(value) } else { Offer::Value(value) })
+                }
+                Content::Full(full) => {
+                    let Entry { value, shortcut, tags, .. } = &full.entry;
+                    full.entry.kind == *kind
+                        && tags.are_alive()
+                        && (shortcut.as_ref().is_some_and(|shortcut| take(Offer::Shortcut(shortcut)))
+                            || take(value.as_ref().map_or(Offer::Absent, Offer::Value)))
+                }
+            }
+    }
+
+    /// What [`offer`](Self::offer) would give a reader without tags, if that is a shortcut.
+    #[inline(always)]
+    pub fn shortcut(&self, at: Occasion, wanted_version: u32) -> Option<&Erased> {
+        let (shortcut, version) = match &self.content {
+            Content::Plain { value, is_shortcut, version } => (is_shortcut.then_some(value)?, *version),
+            Content::Full(full) => (full.entry.shortcut.as_ref()?, full.entry.kind.version_without_tags()?),
+        };
+        (version == wanted_version && self.use_if_fresh(at)).then_some(shortcut)
+    }
+
+    #[inline(always)]
+    fn use_if_fresh(&self, at: Occasion) -> bool {
+        let is_fresh =
+            at.now < self.fresh_until && (at.is_heard || self.entry().is_some_and(|entry| entry.original.is_some()));
+        if is_fresh {
+            self.note_use();
+        }
+        is_fresh
+    }
+
+    #[inline(always)]
+    pub(super) fn note_use(&self) {
+        let uses = self.uses.load(Ordering::Relaxed);
+        if uses < MAX_USES {
+            self.uses.store(uses + 1, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn uses(&mut self) -> &mut u8 {
+        self.uses.get_mut()
+    }
+}
+
+impl Full {
+    fn bytes(&self) -> usize {
+        let key_bytes = if self.key.spilled() { self.key.len() + BLOCK_BYTES } else { 0 };
+        let original_bytes = self.entry.original.as_deref().map_or(0, |original| size_of_val(original) + BLOCK_BYTES);
+        size_of::<Self>() + BLOCK_BYTES + key_bytes + original_bytes + self.entry.tags.len() * TAG_BYTES
+    }
+}

@@ -1,0 +1,109 @@
+//! Values in an `Arc`, whose local hits take a way of their own.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cacheable_runtime::{cacheable, cacheable_batch};
+use cacheable_suite::proxy::Mode;
+use cacheable_suite::until;
+
+use crate::app::*;
+use crate::stage::{SECOND, Stage};
+
+run_on!([Memory, Single]:
+    a_hit_shares_the_value_until_it_is_evicted,
+    another_version_or_set_of_tags_does_not_get_the_value,
+    a_batch_and_a_single_read_share_their_entries,
+);
+run_on!([Single]: a_copy_ends_with_its_local_time, copies_stop_when_the_subscription_goes_silent);
+
+async fn select(app: &App, id: u64) -> Option<Arc<u32>> {
+    app.select(id).await.unwrap().map(Arc::new)
+}
+
+#[cacheable(key = "user:<id>", local = "1h", null_ttl = "1h", cache = app.cache)]
+async fn shared(app: &App, id: u64) -> Option<Arc<u32>> {
+    select(app, id).await
+}
+
+async fn until_local(app: &App, read: impl AsyncFn() -> Option<Arc<u32>>) -> Option<Arc<u32>> {
+    let before = app.cache.stats().local_hits;
+    until("a copy is served", async || {
+        read().await;
+        app.cache.stats().local_hits > before
+    })
+    .await;
+    read().await
+}
+
+async fn a_hit_shares_the_value_until_it_is_evicted(stage: Stage) {
+    #[cacheable(key = "a:key:too:long:to:be:its:own:label:<id>", local = "1h", cache = app.cache)]
+    async fn long(app: &App, id: u64) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    let app = stage.app().await;
+    let first = until_local(&app, async || shared(&app, 1).await).await.unwrap();
+    let long_first = until_local(&app, async || long(&app, 1).await).await.unwrap();
+    let before = app.cache.stats().local_hits;
+    assert!(Arc::ptr_eq(&first, &shared(&app, 1).await.unwrap()));
+    assert!(Arc::ptr_eq(&long_first, &long(&app, 1).await.unwrap()));
+    assert_eq!(app.cache.stats().local_hits, before + 2);
+
+    update(&app, 1, 2).await;
+    assert_eq!((shared(&app, 1).await, Arc::strong_count(&first)), (Some(Arc::new(2)), 1));
+    assert_eq!(until_local(&app, async || shared(&app, ABSENT).await).await, None);
+}
+
+async fn another_version_or_set_of_tags_does_not_get_the_value(stage: Stage) {
+    #[cacheable(key = "user:<id>", local = "1h", version = 2, cache = app.cache)]
+    async fn newer(app: &App, id: u64) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    #[cacheable(key = "user:<id>", local = "1h", tags = ["all"], cache = app.cache)]
+    async fn tagged(app: &App, id: u64) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    let app = stage.app().await;
+    for id in [1, 2] {
+        until_local(&app, async || shared(&app, id).await).await;
+    }
+    until_local(&app, async || tagged(&app, 3).await).await;
+    (1..=3).for_each(|id| app.update(id, 2));
+    for answer in [newer(&app, 1).await, tagged(&app, 2).await, shared(&app, 3).await] {
+        assert_eq!(answer, Some(Arc::new(2)));
+    }
+}
+
+async fn a_batch_and_a_single_read_share_their_entries(stage: Stage) {
+    #[cacheable_batch(each = id in ids, key = "user:<id>", local = "1h", cache = app.cache)]
+    async fn many(app: &App, ids: &[u64]) -> HashMap<u64, Arc<u32>> {
+        panic!("{ids:?} should be cached")
+    }
+    let app = stage.app().await;
+    until_local(&app, async || shared(&app, 1).await).await;
+    assert_eq!(many(&app, &[1]).await, [(1, Arc::new(1))].into());
+    assert_eq!(until_local(&app, async || many(&app, &[1]).await.remove(&1)).await, Some(Arc::new(1)));
+    assert_eq!((until_local(&app, async || shared(&app, 1).await).await, app.loads()), (Some(Arc::new(1)), 1));
+}
+
+async fn a_copy_ends_with_its_local_time(stage: Stage) {
+    #[cacheable(key = "user:1", local = "200ms", cache = app.cache)]
+    async fn brief(app: &App) -> Option<Arc<u32>> {
+        select(app, 1).await
+    }
+    let app = stage.app().await;
+    until_local(&app, async || brief(&app).await).await;
+    app.update(1, 2);
+    stage.redis::<()>("DEL t:{user:1}");
+    until("the copy has expired", async || brief(&app).await == Some(Arc::new(2))).await;
+}
+
+async fn copies_stop_when_the_subscription_goes_silent(stage: Stage) {
+    let ((reader, proxy), writer) = (stage.proxied_app(|builder| builder).await, stage.app().await);
+    until_local(&reader, async || shared(&reader, 1).await).await;
+    proxy.set(Mode::SwallowSubscribers);
+    update(&writer, 1, 2).await;
+    // This is the promise's own bound, and a slow machine can only lengthen the pause.
+    tokio::time::sleep(SECOND).await;
+    assert_eq!(shared(&reader, 1).await, Some(Arc::new(2)));
+}
