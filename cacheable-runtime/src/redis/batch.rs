@@ -1,8 +1,13 @@
 //! Requests that leave together, in one write and with one deadline.
 
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
 use redis::aio::MultiplexedConnection;
-use redis::{Cmd, Pipeline, Value};
+use redis::{Cmd, Pipeline, RedisResult, Value};
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::failure::{Failure, Outcome};
 use super::names::Name;
@@ -23,6 +28,14 @@ pub(super) struct Request {
     pub reply: oneshot::Sender<Outcome<Value>>,
 }
 
+type Answers = RedisResult<Vec<Outcome<Value>>>;
+
+pub(super) struct Batch {
+    exchange: MaybeDone<BoxFuture<'static, Answers>>,
+    pub recipients: Recipients,
+    pub deadline: Instant,
+}
+
 /// Who waits for each answer of a pipeline.
 pub(super) struct Recipients {
     /// One for each command, and `None` for an `ASKING`.
@@ -31,8 +44,30 @@ pub(super) struct Recipients {
     reads: Vec<oneshot::Sender<Outcome<Value>>>,
 }
 
+impl Batch {
+    pub fn new(requests: Vec<Request>, connection: MultiplexedConnection, is_cluster: bool, deadline: Instant) -> Self {
+        let (pipeline, recipients) = pack(requests, is_cluster);
+        // If Tokio's budget could put off the sending, a later batch might go first.
+        let exchange = tokio::task::unconstrained(exchange(connection, pipeline));
+        Self { exchange: maybe_done(Box::pin(exchange)), recipients, deadline }
+    }
+
+    /// The first poll sends it. Ready from when it has landed, until its answers are taken.
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        Pin::new(&mut self.exchange).poll(context)
+    }
+
+    pub fn has_landed(&self) -> bool {
+        matches!(self.exchange, MaybeDone::Done(_))
+    }
+
+    pub fn take_answers(&mut self) -> Answers {
+        Pin::new(&mut self.exchange).take_output().unwrap_or_else(|| Ok(Vec::new()))
+    }
+}
+
 /// Commands keep their order. Reads go last, which can only make them newer.
-pub(super) fn pack(requests: Vec<Request>, is_cluster: bool) -> (Pipeline, Recipients) {
+fn pack(requests: Vec<Request>, is_cluster: bool) -> (Pipeline, Recipients) {
     let mut pipeline = Pipeline::new();
     let mut recipients = Recipients { commands: Vec::new(), reads: Vec::with_capacity(requests.len()) };
     let mut mget = Cmd::with_capacity(requests.len() + 1, requests.len() * 32);
@@ -60,10 +95,7 @@ pub(super) fn pack(requests: Vec<Request>, is_cluster: bool) -> (Pipeline, Recip
     (pipeline, recipients)
 }
 
-pub(super) async fn exchange(
-    mut connection: MultiplexedConnection,
-    pipeline: Pipeline,
-) -> redis::RedisResult<Vec<Outcome<Value>>> {
+async fn exchange(mut connection: MultiplexedConnection, pipeline: Pipeline) -> Answers {
     let answers = connection.send_packed_commands(&pipeline, 0, pipeline.len()).await?;
     let outcome = |answer| match answer {
         Value::ServerError(error) => Err(Failure::from_reply(&error)),

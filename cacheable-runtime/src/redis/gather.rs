@@ -37,7 +37,7 @@ pub(super) fn enqueue(node: &Arc<Node>, request: Request) {
         }
     });
     if let Some(request) = request {
-        node.enqueue([request]);
+        node.line.enqueue([request]);
     }
 }
 
@@ -57,7 +57,7 @@ impl Gathering {
 impl Drop for Gathering {
     fn drop(&mut self) {
         for (node, requests) in GATHERED.take().into_iter().flatten() {
-            node.enqueue(requests);
+            node.line.enqueue(requests);
         }
     }
 }

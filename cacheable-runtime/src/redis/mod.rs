@@ -10,6 +10,7 @@ mod entries;
 mod failure;
 mod filters;
 mod gather;
+mod line;
 mod lock;
 mod names;
 mod node;

@@ -3,32 +3,26 @@
 //! A single task owns the connection. While it has none the breaker is open, requests fail at once,
 //! and the task alone pays for finding out whether the server is back.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use futures_util::stream::FuturesOrdered;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, ConnectionAddr, FromRedisValue, Value};
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::batch::{self, Operation, Request};
+use super::batch::{Operation, Request};
 use super::dial::{Dialer, Obstacle};
 use super::failure::{Failure, Outcome, parse};
 use super::gather;
+use super::line::{Dispatcher, Event, Line};
 use super::names::Name;
 use crate::clock::{AtomicMoment, Moment, Throttle};
 
-const MAX_BATCH: usize = 1024;
-/// Further requests wait and leave as one larger batch, which is cheaper for both sides.
-const MAX_BATCHES_IN_FLIGHT: usize = 4;
-/// A batch of this size leaves without waiting for more, so that Redis works while other callers still run.
-const WORTHWHILE_BATCH: usize = 32;
 /// Notices a silent server when no caller would, and keeps Redis's time.
 const PING_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(400);
@@ -54,10 +48,7 @@ pub(super) enum State {
 
 pub(super) struct Node {
     pub address: ConnectionAddr,
-    /// `None` while the breaker is open.
-    queue: Mutex<Option<VecDeque<Request>>>,
-    has_work: Notify,
-    has_enough_work: Notify,
+    pub line: Line,
     pub state: watch::Sender<State>,
     /// A moment here, and a time in milliseconds that Redis's clock had not passed by then.
     clock: Mutex<(Moment, u64)>,
@@ -69,9 +60,7 @@ impl Node {
     pub fn new(address: ConnectionAddr) -> Self {
         Self {
             address,
-            queue: Mutex::new(Some(VecDeque::new())),
-            has_work: Notify::new(),
-            has_enough_work: Notify::new(),
+            line: Line::new(),
             state: watch::Sender::new(State::Starting),
             clock: Mutex::default(),
             retired: CancellationToken::new(),
@@ -97,21 +86,6 @@ impl Node {
     /// Runs a command on this very node, following no redirection.
     pub async fn ask<T: FromRedisValue>(self: &Arc<Self>, command: Cmd) -> Outcome<T> {
         parse(self.submit(Operation::Command(command), false).await?)
-    }
-
-    pub fn enqueue(&self, requests: impl IntoIterator<Item = Request>) {
-        let lengths = self.queue.lock().as_mut().map(|queue| {
-            let before = queue.len();
-            queue.extend(requests);
-            (before, queue.len())
-        });
-        let Some((before, after)) = lengths else { return };
-        if before == 0 {
-            self.has_work.notify_one();
-        }
-        if (before + 1..=after).contains(&WORTHWHILE_BATCH) {
-            self.has_enough_work.notify_one();
-        }
     }
 
     /// When Redis's clock reaches `millis`, or a little before.
@@ -180,68 +154,44 @@ impl Node {
 
     /// Sends batches until the connection is no good, and says why.
     async fn serve(&self, connection: MultiplexedConnection, network: &Network) -> String {
-        let mut in_flight = FuturesOrdered::new();
-        let mut answered = 0_u64;
-        let mut had_company = false;
+        let mut dispatcher = Dispatcher::new(&self.line, connection, network);
         loop {
-            tokio::select! {
-                biased;
-                Some((result, recipients, answered_before)) = in_flight.next() => {
-                    let recipients: batch::Recipients = recipients;
-                    let answers: Vec<Outcome<Value>> = match result {
-                        Ok(Ok(answers)) => answers,
-                        Ok(Err(error)) => return self.lose(&error),
-                        Err(_) if answered == answered_before => return self.lose(&"no answer"),
-                        Err(_) => {
-                            self.note_error(network, &Failure::TimedOut);
-                            recipients.fail(&Failure::TimedOut);
-                            continue;
-                        }
-                    };
-                    answered += 1;
-                    for failure in answers.iter().filter_map(|answer| answer.as_ref().err()) {
-                        if failure.ends_connection() {
-                            return self.lose(failure);
-                        } else if *failure == Failure::CutOff {
-                            network.cluster_down_until.set(Moment::now() + PING_INTERVAL);
-                        } else if matches!(failure, Failure::Refused(_)) {
-                            self.note_error(network, failure);
-                        }
+            match dispatcher.next().await {
+                Event::Ready(requests) => dispatcher.send(self.without_overdue(requests, network)),
+                Event::Landed(mut batch) => match batch.take_answers() {
+                    Ok(answers) => match self.inspect(&answers, network) {
+                        Ok(()) => batch.recipients.deliver(answers),
+                        Err(failure) => return self.lose(failure),
+                    },
+                    Err(error) => return self.lose(&error),
+                },
+                Event::TimedOut { batch, is_silent } => {
+                    if is_silent {
+                        return self.lose(&"no answer");
                     }
-                    recipients.deliver(answers);
-                }
-                () = self.has_work.notified(), if in_flight.len() < MAX_BATCHES_IN_FLIGHT => {
-                    // Callers that are ready to run get their requests into this batch. For a lone caller, the
-                    // yield would only wake another thread.
-                    if had_company || !in_flight.is_empty() {
-                        tokio::select! {
-                            biased;
-                            () = self.has_enough_work.notified() => {}
-                            () = tokio::task::yield_now() => {}
-                        }
-                    }
-                    let requests = self.next_batch(network);
-                    had_company = requests.len() > 1;
-                    if !requests.is_empty() {
-                        let (pipeline, recipients) = batch::pack(requests, network.is_cluster);
-                        let exchange = timeout(network.dialer.timeout, batch::exchange(connection.clone(), pipeline));
-                        in_flight.push_back(async move { (exchange.await, recipients, answered) });
-                    }
+                    self.note_error(network, &Failure::TimedOut);
+                    batch.recipients.fail(&Failure::TimedOut);
                 }
             }
         }
     }
 
-    /// Takes requests from the queue, and fails those that have waited a whole time-out in it.
-    fn next_batch(&self, network: &Network) -> Vec<Request> {
-        let mut requests: Vec<Request> = {
-            let mut queue = self.queue.lock();
-            let Some(queue) = queue.as_mut() else { return Vec::new() };
-            if queue.len() > MAX_BATCH {
-                self.has_work.notify_one();
+    /// Notes the failures among the answers, up to one that ends the connection.
+    fn inspect<'a>(&self, answers: &'a [Outcome<Value>], network: &Network) -> Result<(), &'a Failure> {
+        for failure in answers.iter().filter_map(|answer| answer.as_ref().err()) {
+            if failure.ends_connection() {
+                return Err(failure);
+            } else if *failure == Failure::CutOff {
+                network.cluster_down_until.set(Moment::now() + PING_INTERVAL);
+            } else if matches!(failure, Failure::Refused(_)) {
+                self.note_error(network, failure);
             }
-            queue.drain(..queue.len().min(MAX_BATCH)).collect()
-        };
+        }
+        Ok(())
+    }
+
+    /// Fails the requests that have waited a whole time-out in the queue.
+    fn without_overdue(&self, mut requests: Vec<Request>, network: &Network) -> Vec<Request> {
         let too_old = Moment::now() - network.dialer.timeout - Moment::LAG;
         for request in requests.extract_if(.., |request| request.queued_at < too_old) {
             self.note_error(network, &Failure::TimedOut);
@@ -280,12 +230,11 @@ impl Node {
 
     fn open_breaker(&self, obstacle: Obstacle) {
         self.state.send_replace(State::Down(obstacle));
-        let waiting = self.queue.lock().take();
-        drop(waiting);
+        self.line.cut();
     }
 
     fn close_breaker(&self) {
-        self.queue.lock().get_or_insert_default();
+        self.line.mend();
         if self.state.send_replace(State::Up) != State::Starting {
             tracing::info!(server = %self.address, "Redis is back");
         }
