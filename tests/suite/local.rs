@@ -114,12 +114,12 @@ async fn a_read_that_an_eviction_overtook_leaves_no_copy(stage: Stage) {
     let ((reader, proxy), writer) = (stage.proxied_app(|builder| builder).await, stage.app().await);
     find(&writer, 1).await.unwrap();
     until_local(&reader, 2).await;
-    let reads = stage.server().calls("mget");
+    let reads = stage.server().calls("get");
     proxy.set(Mode::HoldAnswers);
     let read = reader.spawn(async |app| near(&app, 1).await);
     // On a slow machine, held pings can keep the read from leaving.
     let started = std::time::Instant::now();
-    until("Redis has answered", async || stage.server().calls("mget") > reads || started.elapsed() > SECOND).await;
+    until("Redis has answered", async || stage.server().calls("get") > reads || started.elapsed() > SECOND).await;
     update(&writer, 1, 2).await;
     update(&writer, 2, 2).await;
     until("both messages have arrived", async || reader.cache.stats().local_entries == 0 || started.elapsed() > SECOND)

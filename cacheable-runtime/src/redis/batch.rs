@@ -13,6 +13,8 @@ use super::failure::{Failure, Outcome};
 use super::names::Name;
 use crate::clock::Moment;
 
+type Reply = oneshot::Sender<Outcome<Value>>;
+
 #[derive(Clone)]
 pub(super) enum Operation {
     Get(Name),
@@ -25,23 +27,28 @@ pub(super) struct Request {
     pub is_asking: bool,
     pub queued_at: Moment,
     /// Dropping it tells the caller that the node is cut off.
-    pub reply: oneshot::Sender<Outcome<Value>>,
+    pub reply: Reply,
 }
 
-type Answers = RedisResult<Vec<Outcome<Value>>>;
-
 pub(super) struct Batch {
-    exchange: MaybeDone<BoxFuture<'static, Answers>>,
+    exchange: MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>,
     pub recipients: Recipients,
     pub deadline: Instant,
 }
 
 /// Who waits for each answer of a pipeline.
 pub(super) struct Recipients {
-    /// One for each command, and `None` for an `ASKING`.
-    commands: Vec<Option<oneshot::Sender<Outcome<Value>>>>,
+    /// One for each command.
+    commands: Vec<Recipient>,
     /// One for each key of the closing `MGET`.
-    reads: Vec<oneshot::Sender<Outcome<Value>>>,
+    reads: Vec<Reply>,
+}
+
+enum Recipient {
+    OfCommand(Reply),
+    OfGet(Reply),
+    /// For an `ASKING`.
+    Nobody,
 }
 
 impl Batch {
@@ -61,33 +68,49 @@ impl Batch {
         matches!(self.exchange, MaybeDone::Done(_))
     }
 
-    pub fn take_answers(&mut self) -> Answers {
-        Pin::new(&mut self.exchange).take_output().unwrap_or_else(|| Ok(Vec::new()))
+    pub fn take_answers(&mut self) -> RedisResult<Vec<Outcome<Value>>> {
+        let answers = Pin::new(&mut self.exchange).take_output().transpose()?.unwrap_or_default();
+        let outcome = |(index, answer)| match (answer, self.recipients.commands.get(index)) {
+            // As `MGET` has it.
+            (Value::ServerError(error), Some(Recipient::OfGet(_))) if error.code() == "WRONGTYPE" => Ok(Value::Nil),
+            (Value::ServerError(error), _) => Err(Failure::from_reply(&error)),
+            (value, _) => Ok(value),
+        };
+        Ok(answers.into_iter().enumerate().map(outcome).collect())
     }
 }
 
-/// Commands keep their order. Reads go last, which can only make them newer.
+/// Commands keep their order. Merged reads go last, which can only make them newer.
 fn pack(requests: Vec<Request>, is_cluster: bool) -> (Pipeline, Recipients) {
+    let count = requests.len();
+    // Cluster refuses keys of several slots, and one key's answer is quicker to read outside a list.
+    let merges_reads = !is_cluster && count > 1;
     let mut pipeline = Pipeline::new();
-    let mut recipients = Recipients { commands: Vec::new(), reads: Vec::with_capacity(requests.len()) };
-    let mut mget = Cmd::with_capacity(requests.len() + 1, requests.len() * 32);
-    mget.arg("MGET");
+    let mut recipients = Recipients { commands: Vec::new(), reads: Vec::new() };
+    let mut mget = Cmd::new();
     for Request { operation, is_asking, reply, .. } in requests {
         if is_asking {
             pipeline.cmd("ASKING");
-            recipients.commands.push(None);
+            recipients.commands.push(Recipient::Nobody);
         }
         match operation {
-            Operation::Command(command) => pipeline.add_command(command),
-            // Cluster refuses keys of several slots. `GET` would refuse a key of the wrong type.
-            Operation::Get(name) if is_cluster => pipeline.cmd("MGET").arg(&name[..]),
-            Operation::Get(name) => {
+            Operation::Command(command) => {
+                pipeline.add_command(command);
+                recipients.commands.push(Recipient::OfCommand(reply));
+            }
+            Operation::Get(name) if merges_reads => {
+                if recipients.reads.is_empty() {
+                    mget = sized_command("MGET", count, &name);
+                    recipients.reads.reserve(count);
+                }
                 mget.arg(&name[..]);
                 recipients.reads.push(reply);
-                continue;
             }
-        };
-        recipients.commands.push(Some(reply));
+            Operation::Get(name) => {
+                pipeline.add_command(sized_command("GET", 1, &name)).arg(&name[..]);
+                recipients.commands.push(Recipient::OfGet(reply));
+            }
+        }
     }
     if !recipients.reads.is_empty() {
         pipeline.add_command(mget);
@@ -95,20 +118,35 @@ fn pack(requests: Vec<Request>, is_cluster: bool) -> (Pipeline, Recipients) {
     (pipeline, recipients)
 }
 
-async fn exchange(mut connection: MultiplexedConnection, pipeline: Pipeline) -> Answers {
-    let answers = connection.send_packed_commands(&pipeline, 0, pipeline.len()).await?;
-    let outcome = |answer| match answer {
-        Value::ServerError(error) => Err(Failure::from_reply(&error)),
-        value => Ok(value),
-    };
-    Ok(answers.into_iter().map(outcome).collect())
+/// With room for `count` names like this one.
+fn sized_command(verb: &str, count: usize, name: &Name) -> Cmd {
+    let mut command = Cmd::with_capacity(count + 1, count * (name.len() + 4));
+    command.arg(verb);
+    command
+}
+
+async fn exchange(mut connection: MultiplexedConnection, pipeline: Pipeline) -> RedisResult<Vec<Value>> {
+    let first = pipeline.cmd_iter().next();
+    match first {
+        Some(command) if pipeline.len() == 1 => Ok(vec![connection.send_packed_command(command).await?]),
+        _ => connection.send_packed_commands(&pipeline, 0, pipeline.len()).await,
+    }
+}
+
+impl Recipient {
+    fn reply(self) -> Option<Reply> {
+        match self {
+            Self::OfCommand(reply) | Self::OfGet(reply) => Some(reply),
+            Self::Nobody => None,
+        }
+    }
 }
 
 impl Recipients {
     pub fn deliver(self, answers: Vec<Outcome<Value>>) {
         let mut answers = answers.into_iter();
         for (recipient, answer) in self.commands.into_iter().zip(&mut answers) {
-            recipient.map(|recipient| recipient.send(answer));
+            recipient.reply().map(|reply| reply.send(answer));
         }
         match answers.next() {
             Some(Ok(Value::Array(values))) if values.len() == self.reads.len() => {
@@ -122,11 +160,11 @@ impl Recipients {
     }
 
     pub fn fail(self, failure: &Failure) {
-        fail(self.commands.into_iter().flatten().chain(self.reads), failure);
+        fail(self.commands.into_iter().filter_map(Recipient::reply).chain(self.reads), failure);
     }
 }
 
-fn fail(recipients: impl IntoIterator<Item = oneshot::Sender<Outcome<Value>>>, failure: &Failure) {
+fn fail(recipients: impl IntoIterator<Item = Reply>, failure: &Failure) {
     for recipient in recipients {
         let _ = recipient.send(Err(failure.clone()));
     }

@@ -31,13 +31,9 @@ pub(crate) enum Removal {
 impl Redis {
     /// Joins the next batch of reads. A key of the wrong type reads as missing.
     pub fn get(&self, key: &Key, part: Part) -> impl Future<Output = Outcome<Option<Vec<u8>>>> + use<> {
-        self.topology.send(self.slot(key), Operation::Get(self.names.of(key, part))).map_ok(|answer| {
-            let value = match answer {
-                Value::Array(mut values) => values.pop().unwrap_or(Value::Nil),
-                value => value,
-            };
-            if let Value::BulkString(bytes) = value { Some(bytes) } else { None }
-        })
+        self.topology
+            .send(self.slot(key), Operation::Get(self.names.of(key, part)))
+            .map_ok(|answer| if let Value::BulkString(bytes) = answer { Some(bytes) } else { None })
     }
 
     /// The primary and its tags, in one round trip.

@@ -17,7 +17,7 @@ const MAX_BATCH: usize = 1024;
 /// Further requests wait and leave as one larger batch, which is cheaper for both sides.
 const MAX_BATCHES_IN_FLIGHT: usize = 4;
 /// A batch of this size leaves without waiting for more, so that Redis works while other callers still run.
-const WORTHWHILE_BATCH: usize = 32;
+const WORTHWHILE_BATCH: usize = 64;
 
 /// The callers' side.
 pub(super) struct Line {
@@ -154,10 +154,13 @@ impl<'a> Dispatcher<'a> {
         let mut queue = line.queue.lock();
         let Some(queue) = &mut *queue else { return Event::Ready(Vec::new()) };
         self.take_over(queue);
-        if queue.requests.len() > MAX_BATCH {
+        let length = queue.requests.len();
+        if length > MAX_BATCH {
             line.has_work.notify_one();
+            return Event::Ready(queue.requests.drain(..MAX_BATCH).collect());
         }
-        Event::Ready(queue.requests.drain(..queue.requests.len().min(MAX_BATCH)).collect())
+        // Swapped, since callers would wait while it is copied.
+        Event::Ready(std::mem::replace(&mut queue.requests, VecDeque::with_capacity(length)).into())
     }
 
     /// They leave at the next call of [`next`](Self::next).
