@@ -312,7 +312,7 @@ async fn concurrent_reads_leave_as_one_mget(stage: Stage) {
     let test = async move {
         let app = App { cache: builder.build().await.unwrap(), database: stage.database.clone() };
         app.crowd(100, async |app, id| find(&app, id).await).await;
-        let before = stage.server().calls("mget");
+        let (before, lone_before) = (stage.server().calls("mget"), stage.server().calls("get"));
         let mut calls: Vec<_> = (0..100).map(|id| Box::pin(find(&app, id))).collect();
         for call in &mut calls {
             assert!(poll!(call).is_pending());
@@ -320,6 +320,7 @@ async fn concurrent_reads_leave_as_one_mget(stage: Stage) {
         for call in calls {
             assert_eq!(call.await, Ok(Some(1)));
         }
+        assert!(stage.server().calls("get") - lone_before <= 1, "only the first may leave alone, on an idle line");
         (stage.server().calls("mget") - before, app.loads())
     };
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
