@@ -204,6 +204,17 @@ fn doctor_checks_every_shard() {
     };
     let counts = [count("version", "ok"), count("eviction policy", "warning"), count("acl", "ok")];
     assert_eq!((run.code, counts), (0, [3, 3, 1]), "{}", run.out);
+
+    for (right, user) in [("cluster|nodes", "`clear`"), ("asking", "keys in a slot that moves")] {
+        // Redis 6 can deny a subcommand only by allowing the others.
+        let rights = if right == "asking" { "-asking" } else { "-cluster +cluster|slots" };
+        for (server, rights) in topology.servers.iter().zip(std::iter::once(rights).chain(std::iter::repeat(""))) {
+            server.run::<()>(format!("ACL SETUSER app reset on >secret ~* allchannels +@all {rights}").trim());
+        }
+        let access = [("CACHEABLE_USER", "app"), ("CACHEABLE_PASSWORD", "secret")];
+        let run = run_with(&access, &["doctor", "--redis-cluster", &topology.servers[0].url()]);
+        assert!(run.code == 0 && run.out.contains(user) && run.out.contains(&format!(": {right}")), "{}", run.out);
+    }
 }
 
 #[test]

@@ -4,18 +4,23 @@ use serde::Serialize;
 
 use super::Redis;
 use super::dial::Obstacle;
-use super::failure::Outcome;
+use super::failure::{Failure, Outcome};
 use super::node::State;
 use super::script::script;
+
+const CLEARING: &str = "`clear`, and recovery from a long outage";
 
 /// Each command that the cache sends, other than those that connecting has proved, and whether the
 /// core needs it or only an option does.
 const COMMANDS: [(&str, &str); 4] = [
     ("the cache", "mget get set append getrange setrange unlink pttl pexpire persist"),
-    ("`clear`, and recovery from a long outage", "scan"),
+    (CLEARING, "scan"),
     ("filters, caller lists and `top`", "getbit setbit strlen rename hget hset hdel hlen hexists hgetall"),
     ("reload queues", "xadd xack xdel xautoclaim xreadgroup"),
 ];
+
+/// The same for a Cluster's own commands, which no script can try.
+const CLUSTER_COMMANDS: [(&str, &str); 2] = [(CLEARING, "cluster|nodes"), ("keys in a slot that moves", "asking")];
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -85,6 +90,15 @@ impl Redis {
                 Ok(denied) if denied.is_empty() => {}
                 Ok(denied) => return (severity, format!("denied, and needed by {user}: {}", denied.join(", "))),
                 Err(failure) => return (Severity::Error, failure.to_string()),
+            }
+        }
+        for node in self.topology.primaries().iter().filter(|_| self.is_cluster()) {
+            for (user, right) in CLUSTER_COMMANDS {
+                let command = redis::Cmd::new().arg(right.split('|').collect::<Vec<_>>()).take();
+                if matches!(node.ask::<()>(command).await, Err(Failure::Refused(reason)) if reason.starts_with("NOPERM"))
+                {
+                    return (Severity::Warning, format!("denied on {}, and needed by {user}: {right}", node.address));
+                }
             }
         }
         (Severity::Ok, "the user may run what the cache sends".to_owned())
