@@ -30,6 +30,7 @@ run_on!([Single]:
     shutdown_reports_what_it_could_not_deliver,
     shutdown_delivers_what_it_can,
     a_silent_connection_is_replaced,
+    a_caller_that_blocks_its_thread_is_no_outage,
     flushed_scripts_change_nothing,
 );
 run_on!([Cluster]:
@@ -232,6 +233,23 @@ async fn a_silent_connection_is_replaced(stage: Stage) {
     assert_eq!(find(&app, 1).await, Ok(Some(1)));
     proxy.set(Mode::Pass);
     until_redis_hit(&app, 1).await;
+}
+
+async fn a_caller_that_blocks_its_thread_is_no_outage(stage: Stage) {
+    let builder = stage.builder().redis_timeout(SECOND);
+    let test = async move {
+        let app = App { cache: builder.build().await.unwrap(), database: stage.database.clone() };
+        for _ in 0..2 {
+            find(&app, 1).await.unwrap();
+            find(&app, 1).await.unwrap();
+            // The read is handed over first, and cannot leave until the thread is free.
+            let (answer, ()) = tokio::join!(biased; find(&app, 1), async { std::thread::sleep(SECOND.mul_f32(1.1)) });
+            assert_eq!(answer, Ok(Some(1)));
+        }
+        app.cache.stats().outages
+    };
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    assert_eq!(tokio::task::spawn_blocking(move || runtime().block_on(test)).await.unwrap(), 0);
 }
 
 async fn flushed_scripts_change_nothing(stage: Stage) {

@@ -2,12 +2,12 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Pipeline, RedisResult, Value};
 use tokio::sync::oneshot;
-use tokio::time::Instant;
 
 use super::failure::{Failure, Outcome};
 use super::names::Name;

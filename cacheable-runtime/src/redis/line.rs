@@ -2,15 +2,17 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use tokio::sync::Notify;
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::{Sleep, sleep};
 
 use super::batch::{Batch, Request};
+use super::departure::Departure;
 use super::node::Network;
 
 const MAX_BATCH: usize = 1024;
@@ -25,6 +27,7 @@ pub(super) struct Line {
     queue: Mutex<Option<Queue>>,
     has_work: Notify,
     has_enough_work: Notify,
+    departure: Arc<Departure>,
 }
 
 #[derive(Default)]
@@ -66,7 +69,7 @@ pub(super) struct Dispatcher<'a> {
 pub(super) enum Event {
     /// The oldest batch has its answers, or the connection's error.
     Landed(Batch),
-    /// `is_silent` if no other batch was answered meanwhile.
+    /// `is_silent` if Redis had a whole time-out, and answered no other batch either.
     TimedOut { batch: Batch, is_silent: bool },
     /// Requests from the queue, for [`Dispatcher::send`].
     Ready(Vec<Request>),
@@ -74,7 +77,12 @@ pub(super) enum Event {
 
 impl Line {
     pub fn new() -> Self {
-        Self { queue: Mutex::new(Some(Queue::default())), has_work: Notify::new(), has_enough_work: Notify::new() }
+        Self {
+            queue: Mutex::new(Some(Queue::default())),
+            has_work: Notify::new(),
+            has_enough_work: Notify::new(),
+            departure: Departure::new(),
+        }
     }
 
     /// Drops the requests if the line is cut.
@@ -87,6 +95,7 @@ impl Line {
         if let Some(Invitation { outlet, task }) = queue.invitation.take()
             && after <= MAX_BATCH
         {
+            self.departure.expect();
             // Under the lock, so that no later request overtakes these.
             let batch = queue.sent.insert(outlet.pack(queue.requests.drain(..).collect()));
             let has_landed = batch.poll(&mut Context::from_waker(&task)).is_ready();
@@ -194,12 +203,19 @@ impl<'a> Dispatcher<'a> {
             return Poll::Ready(Event::Landed(batch));
         }
         while self.alarm.as_mut().poll(context).is_ready() {
-            let now = Instant::now();
-            if let Some((batch, answered_before)) = self.in_flight.pop_front_if(|(batch, _)| batch.deadline <= now) {
-                return Poll::Ready(Event::TimedOut { batch, is_silent: answered_before == self.answered });
+            let (now, timeout) = (Instant::now(), self.outlet.timeout);
+            let excused_until = self.line.departure.time() + timeout;
+            let deadline = match self.in_flight.front() {
+                Some((batch, _)) if now < batch.deadline => batch.deadline,
+                Some((batch, _)) => excused_until.min(batch.deadline + timeout),
+                None => now + timeout,
+            };
+            if let Some((batch, answered_before)) = self.in_flight.pop_front_if(|_| deadline <= now) {
+                let is_silent = answered_before == self.answered && excused_until <= now;
+                return Poll::Ready(Event::TimedOut { batch, is_silent });
             }
-            let deadline = self.in_flight.front().map_or(now + self.outlet.timeout, |(batch, _)| batch.deadline);
-            self.alarm.as_mut().reset(deadline);
+            // Deadlines are on the system's clock, since a caller's runtime can have a clock of its own.
+            self.alarm.as_mut().reset(tokio::time::Instant::now() + (deadline - now));
         }
         Poll::Pending
     }

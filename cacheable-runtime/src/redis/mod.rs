@@ -3,6 +3,7 @@
 mod batch;
 mod board;
 mod clear;
+mod departure;
 mod dial;
 mod discovery;
 mod doctor;
