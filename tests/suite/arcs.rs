@@ -14,6 +14,7 @@ run_on!([Memory, Single]:
     a_hit_shares_the_value_until_it_is_evicted,
     another_version_or_set_of_tags_does_not_get_the_value,
     a_batch_and_a_single_read_share_their_entries,
+    another_type_under_the_key_is_a_miss_and_no_hit,
 );
 run_on!([Single]: a_copy_ends_with_its_local_time, copies_stop_when_the_subscription_goes_silent);
 
@@ -81,9 +82,21 @@ async fn a_batch_and_a_single_read_share_their_entries(stage: Stage) {
     }
     let app = stage.app().await;
     until_local(&app, async || shared(&app, 1).await).await;
-    assert_eq!(many(&app, &[1]).await, [(1, Arc::new(1))].into());
-    assert_eq!(until_local(&app, async || many(&app, &[1]).await.remove(&1)).await, Some(Arc::new(1)));
-    assert_eq!((until_local(&app, async || shared(&app, 1).await).await, app.loads()), (Some(Arc::new(1)), 1));
+    let copy = shared(&app, 1).await.unwrap();
+    assert!(Arc::ptr_eq(&many(&app, &[1]).await[&1], &copy));
+    assert_eq!(app.loads(), 1);
+}
+
+async fn another_type_under_the_key_is_a_miss_and_no_hit(stage: Stage) {
+    #[cacheable(key = "user:<id>", local = "1h", cache = app.cache)]
+    async fn as_text(app: &App, id: u64) -> Arc<String> {
+        Arc::new(id.to_string())
+    }
+    let app = stage.app().await;
+    until_local(&app, async || shared(&app, 7).await).await;
+    assert_eq!(*as_text(&app, 7).await, "7");
+    let counts = app.cache.stats().function("as_text");
+    assert_eq!((counts.hits, counts.misses), (0, 1));
 }
 
 async fn a_copy_ends_with_its_local_time(stage: Stage) {

@@ -73,6 +73,7 @@ impl Expansion<'_> {
             #shape
             #argument_checks
             let mut batch = #begin;
+            batch.allow_shortcuts();
             for #item in #list.iter() {
                 batch.want(#item, &#key, &#tags) #extras;
             }

@@ -1,6 +1,7 @@
 //! A decoded value in this process.
 
 use std::any::TypeId;
+use std::hash::BuildHasher;
 use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -14,23 +15,42 @@ use crate::key::Key;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Kind {
     type_id: TypeId,
-    version: u32,
+    stamp: Stamp,
     has_tags: bool,
     /// Of the set of tags.
     digest: u64,
 }
 
 impl Kind {
-    #[inline]
+    #[inline(always)]
     pub fn new(type_id: TypeId, version: u32, tags: &[Key]) -> Self {
         let is_first = |&(index, tag): &(usize, &Key)| !tags[..index].contains(tag);
         let hashes = tags.iter().enumerate().filter(is_first).map(|(_, tag)| xxh3_64(tag.as_bytes()));
-        Self { type_id, version, has_tags: !tags.is_empty(), digest: hashes.fold(0, u64::wrapping_add) }
+        Self {
+            type_id,
+            stamp: Stamp::new(type_id, version),
+            has_tags: !tags.is_empty(),
+            digest: hashes.fold(0, u64::wrapping_add),
+        }
     }
 
-    #[inline]
-    pub(super) fn version_without_tags(&self) -> Option<u32> {
-        (!self.has_tags).then_some(self.version)
+    /// `None` with tags.
+    #[inline(always)]
+    pub(super) fn stamp(&self) -> Option<Stamp> {
+        (!self.has_tags).then_some(self.stamp)
+    }
+}
+
+/// A [`Kind`] without tags, small enough for a slot. One type's versions never share a stamp. Two types rarely do,
+/// and the value's downcast still tells them apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Stamp(u32);
+
+impl Stamp {
+    /// A constant, once inlined.
+    #[inline(always)]
+    pub fn new(type_id: TypeId, version: u32) -> Self {
+        Self(foldhash::fast::FixedState::with_seed(0).hash_one(type_id) as u32 ^ version)
     }
 }
 

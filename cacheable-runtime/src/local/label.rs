@@ -35,13 +35,13 @@ impl Label {
         self.0[2] != LONG_KEY_MARK
     }
 
-    /// Four bits that pick a shard. They are ready before the hash, so the lock is fetched meanwhile.
+    /// Eight bits that pick a shard. They are ready before the hash, so the lock is fetched meanwhile.
     #[inline(always)]
     pub fn spread(self) -> usize {
         const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
         let product = u128::from(self.0.into_iter().fold(0, u64::wrapping_add)) * u128::from(GOLDEN_RATIO);
         // One round leaves patterns in keys that differ in digits only.
-        ((product as u64 ^ (product >> 64) as u64).wrapping_mul(GOLDEN_RATIO) >> 60) as usize
+        ((product as u64 ^ (product >> 64) as u64).wrapping_mul(GOLDEN_RATIO) >> 56) as usize
     }
 }
 
@@ -75,7 +75,7 @@ mod tests {
             let mut shards = [0; 16];
             for id in 0..8_000 {
                 let key = Key::verbatim(&format!("{}{}", "p".repeat(prefix), id * step));
-                shards[Hashed::new(&key, &hasher).label.spread()] += 1;
+                shards[Hashed::new(&key, &hasher).label.spread() % 16] += 1;
             }
             assert!(shards.iter().all(|keys| (410..590).contains(keys)), "{prefix} bytes, step {step}: {shards:?}");
         }

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use foldhash::quality::SeedableRandomState;
 
-pub(crate) use self::entry::{Entry, Kind, Original};
+pub(crate) use self::entry::{Entry, Kind, Original, Stamp};
 use self::flight::Flights;
 pub(crate) use self::flight::{Flight, Landing, Lane, Leader, Role, Shared};
 use self::label::Hashed;
@@ -33,7 +33,10 @@ use crate::key::Key;
 /// A shard must be able to hold a large value, so a small tier has fewer.
 const LEAST_SHARD_BYTES: u64 = 4 << 20;
 /// Enough to keep writers apart. Each shard brings its own set of read locks for hits to keep warm.
-const MAX_SHARDS: u64 = 16;
+const USUAL_SHARDS: u64 = 16;
+/// A large tier has more, since a shard is locked while its index is resized.
+const LARGE_SHARD_BYTES: u64 = 16 << 20;
+const MAX_SHARDS: u64 = 256;
 
 pub(crate) struct Local {
     shards: Box<[Shard]>,
@@ -56,7 +59,8 @@ pub(crate) struct Claim {
 
 impl Local {
     pub fn new(capacity: u64) -> Self {
-        let shards = 1 << (capacity / LEAST_SHARD_BYTES).clamp(1, MAX_SHARDS).ilog2();
+        let shards = (capacity / LEAST_SHARD_BYTES).min(USUAL_SHARDS).max(capacity / LARGE_SHARD_BYTES);
+        let shards = 1 << shards.clamp(1, MAX_SHARDS).ilog2();
         let (shard_capacity, hasher) = (capacity / shards, SeedableRandomState::random());
         Self {
             shards: (0..shards)

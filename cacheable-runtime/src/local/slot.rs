@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::label::{Hashed, Label};
 use super::turnover::Ticket;
-use super::{Entry, Kind};
+use super::{Entry, Kind, Stamp};
 use crate::clock::Moment;
 use crate::codec::Erased;
 
@@ -32,11 +32,11 @@ pub(crate) struct Slot {
 const _: () = assert!(size_of::<Option<Slot>>() == 64);
 
 enum Content {
-    /// A copy with a value, a short key and no tags. Its type is not noted, since no other could take the value.
+    /// A copy with a value, a short key and no tags.
     Plain {
         value: Erased,
         is_shortcut: bool,
-        version: u32,
+        stamp: Stamp,
     },
     Full(Box<Full>),
 }
@@ -67,9 +67,9 @@ impl Slot {
     /// With its weight in bytes.
     pub(super) fn new(Hashed { label, key, .. }: Hashed<'_>, entry: Entry) -> (Self, u64) {
         let (fresh_until, value_bytes) = (entry.fresh_until, u64::from(entry.weight));
-        let content = match (entry.kind.version_without_tags(), entry) {
-            (Some(version), Entry { value: Some(value), shortcut, original: None, .. }) if label.is_whole() => {
-                Content::Plain { is_shortcut: shortcut.is_some(), value: shortcut.unwrap_or(value), version }
+        let content = match (entry.kind.stamp(), entry) {
+            (Some(stamp), Entry { value: Some(value), shortcut, original: None, .. }) if label.is_whole() => {
+                Content::Plain { is_shortcut: shortcut.is_some(), value: shortcut.unwrap_or(value), stamp }
             }
             (_, entry) => Content::Full(Box::new(Full { entry, key: SmallVec::from_slice(key.as_bytes()) })),
         };
@@ -110,8 +110,8 @@ impl Slot {
     pub fn offer(&self, at: Occasion, kind: &Kind, mut take: impl FnMut(Offer<'_>) -> bool) -> bool {
         self.use_if_fresh(at)
             && match &self.content {
-                Content::Plain { value, is_shortcut, version } => {
-                    kind.version_without_tags() == Some(*version)
+                Content::Plain { value, is_shortcut, stamp } => {
+                    kind.stamp() == Some(*stamp)
                         && take(if *is_shortcut { Offer::Shortcut(value) } else { Offer::Value(value) })
                 }
                 Content::Full(full) => {
@@ -126,12 +126,12 @@ impl Slot {
 
     /// What [`offer`](Self::offer) would give a reader without tags, if that is a shortcut.
     #[inline(always)]
-    pub fn shortcut(&self, at: Occasion, wanted_version: u32) -> Option<&Erased> {
-        let (shortcut, version) = match &self.content {
-            Content::Plain { value, is_shortcut, version } => (is_shortcut.then_some(value)?, *version),
-            Content::Full(full) => (full.entry.shortcut.as_ref()?, full.entry.kind.version_without_tags()?),
+    pub fn shortcut(&self, at: Occasion, wanted: Stamp) -> Option<&Erased> {
+        let (shortcut, stamp) = match &self.content {
+            Content::Plain { value, is_shortcut, stamp } => (is_shortcut.then_some(value)?, *stamp),
+            Content::Full(full) => (full.entry.shortcut.as_ref()?, full.entry.kind.stamp()?),
         };
-        (version == wanted_version && self.use_if_fresh(at)).then_some(shortcut)
+        (stamp == wanted && self.use_if_fresh(at)).then_some(shortcut)
     }
 
     #[inline(always)]

@@ -66,7 +66,7 @@ impl Table {
         self.index.insert(slot);
     }
 
-    /// Gives back an original.
+    /// Gives back the entry, unless it was a plain copy.
     pub fn remove(&mut self, key: Hashed<'_>) -> Option<Entry> {
         self.take(key)?.into_entry()
     }

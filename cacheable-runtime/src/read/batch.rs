@@ -3,7 +3,9 @@
 use std::convert::Infallible;
 use std::hash::Hash;
 use std::marker::PhantomData;
+use std::ops::Deref;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
@@ -82,6 +84,30 @@ impl<F> Shape<F> {
             spare: Extras(None),
             marks: PhantomData,
         }
+    }
+}
+
+/// As for a single read, method resolution finds this if the values are `Arc`s, and otherwise [`NoShortcut`]'s.
+impl<F, Id, T: Send + Sync + 'static> Batch<'_, F, Id, Arc<T>>
+where
+    Arc<T>: Value,
+{
+    pub fn allow_shortcuts(&mut self) {
+        self.typed = Typed::WITH_SHORTCUT;
+    }
+}
+
+pub struct NoShortcut;
+
+impl NoShortcut {
+    pub fn allow_shortcuts(&self) {}
+}
+
+impl<F, Id, T> Deref for Batch<'_, F, Id, T> {
+    type Target = NoShortcut;
+
+    fn deref(&self) -> &NoShortcut {
+        &NoShortcut
     }
 }
 

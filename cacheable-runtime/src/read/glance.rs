@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::codec::{Erased, Typed};
 use crate::context::{Context, Target};
 use crate::key::Key;
-use crate::local::{Kind, Offer};
+use crate::local::{Kind, Offer, Stamp};
 use crate::observe::{Count, Site};
 use crate::policy::Policy;
 use crate::state::State;
@@ -35,7 +35,7 @@ pub(super) fn glance<T: Clone + 'static, Output>(
 ) -> Glance<Output> {
     if let Some(restore) = typed.from_shortcut
         && tags.is_empty()
-        && let Some(shortcut) = take_shortcut(target, site, policy, key)
+        && let Some(shortcut) = take_shortcut(target, site, policy, key, Stamp::new(typed.erased.id, policy.version))
         && let Some(output) = restore(shortcut).and_then(|value| join(Some(value)))
     {
         return Glance::Hit(output);
@@ -56,7 +56,7 @@ pub(super) fn glance<T: Clone + 'static, Output>(
 /// The commonest hit, on an `Arc`, with as little as possible between two waits for memory. All else, and a miss,
 /// is left to [`offer_local`].
 #[inline(never)]
-fn take_shortcut(target: Target<'_>, site: &'static Site, policy: &Policy, key: &Key) -> Option<Erased> {
+fn take_shortcut(target: Target<'_>, site: &'static Site, policy: &Policy, key: &Key, stamp: Stamp) -> Option<Erased> {
     if Context::is_set() {
         return None;
     }
@@ -69,7 +69,7 @@ fn take_shortcut(target: Target<'_>, site: &'static Site, policy: &Policy, key: 
         key,
         #[inline(always)]
         |slot, at| {
-            let shortcut = slot.shortcut(at, policy.version)?;
+            let shortcut = slot.shortcut(at, stamp)?;
             state.functions.of(site).count(Count::InstantHits);
             Some(Erased::clone(shortcut))
         },

@@ -18,7 +18,6 @@ const ROUND: Duration = Duration::from_millis(500);
 const RESERVE: Duration = Duration::from_secs(3);
 
 impl State {
-    /// Costs a function without `hot_ttl` nothing, since its policy is a constant.
     /// False if [`saw_hit`](Self::saw_hit) would do nothing.
     #[inline]
     pub(crate) fn watches_hits(&self, policy: &Policy) -> bool {
