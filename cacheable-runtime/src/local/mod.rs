@@ -88,12 +88,10 @@ impl Local {
     #[inline(always)]
     pub fn look<T>(&self, key: &Key, read: impl FnOnce(&Slot, Occasion) -> Option<T>) -> Option<T> {
         // The heartbeat is read first: a later one could vouch for invalidations that this lookup ran ahead of.
-        let heard_until = self.heard_until.get();
+        let (now, heard_until) = (self.clock.now(), self.heard_until.get());
         let (table, key) = self.locate(key);
         let table = table.read();
         let slot = table.get(key)?;
-        // Read only now, while the slot is on its way from memory.
-        let now = self.clock.now();
         read(slot, Occasion { now, is_heard: now < heard_until })
     }
 

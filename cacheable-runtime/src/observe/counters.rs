@@ -103,8 +103,15 @@ struct ThreadCounts([AtomicU64; COUNTS]);
 impl Function {
     #[inline(always)]
     pub fn count(&self, count: Count) {
+        self.counter(count)();
+    }
+
+    /// Counts one when it is called, which must be on this thread.
+    #[inline(always)]
+    pub fn counter(&self, count: Count) -> impl FnOnce() {
         let counter = &self.counts.get().unwrap_or_else(|| self.first_counts()).0[count as usize];
-        counter.store(counter.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        let next = counter.load(Ordering::Relaxed) + 1;
+        move || counter.store(next, Ordering::Relaxed)
     }
 
     #[cold]

@@ -64,13 +64,14 @@ fn take_shortcut(target: Target<'_>, site: &'static Site, policy: &Policy, key: 
     if state.tuning.audit > 0.0 || skips_local(state, policy, key) {
         return None;
     }
-    let is_watched = state.watches_hits(policy);
+    // Both are read while the key is still being written, and would be waited for after the lock.
+    let (is_watched, count_hit) = (state.watches_hits(policy), state.functions.of(site).counter(Count::InstantHits));
     let shortcut = state.local.look(
         key,
         #[inline(always)]
         |slot, at| {
             let shortcut = slot.shortcut(at, stamp)?;
-            state.functions.of(site).count(Count::InstantHits);
+            count_hit();
             Some(Erased::clone(shortcut))
         },
     )?;
