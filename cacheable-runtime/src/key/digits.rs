@@ -36,18 +36,14 @@ impl KeyBuilder {
     }
 }
 
-/// The digits of a number below [`GROUP`], one to a byte, with the first lowest. Each step halves every lane.
+/// The digits of a number below [`GROUP`], one to a byte, with the first lowest.
 #[inline(always)]
 fn digits(number: u64) -> u64 {
-    let fours = split::<10_000, 32>(number, number / 10_000);
-    // Below 10,000, this is division by 100.
-    let twos = split::<100, 16>(fours, ((fours * 5243) >> 19) & 0x0000_007f_0000_007f);
+    // The first two, four, six and eight digits, in lanes of 16 bits. They overflow, but the next step undoes that.
+    let heads = (number / 1_000_000 + ((number / 10_000) << 16) + ((number / 100) << 32)).wrapping_add(number << 48);
+    // Each lane, less a hundred times the one before it, is its last two digits.
+    let pairs = heads.wrapping_mul(1_u64.wrapping_sub(100 << 16));
     // Below 100, this is division by 10.
-    split::<10, 8>(twos, ((twos * 103) >> 10) & 0x000f_000f_000f_000f)
-}
-
-/// Gives each lane's quotient, with its remainder `BITS` above it.
-#[inline(always)]
-fn split<const DIVISOR: u64, const BITS: u32>(lanes: u64, quotients: u64) -> u64 {
-    (lanes << BITS).wrapping_sub(quotients.wrapping_mul((DIVISOR << BITS) - 1))
+    let tens = ((pairs * 103) >> 10) & 0x000f_000f_000f_000f;
+    (pairs << 8) - tens * ((10 << 8) - 1)
 }
