@@ -1,22 +1,30 @@
 //! Values in an `Arc`, whose local hits take a way of their own.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 
-use cacheable_runtime::{cacheable, cacheable_batch};
+use cacheable_runtime::{Monitor, cacheable, cacheable_batch};
 use cacheable_suite::proxy::Mode;
 use cacheable_suite::until;
 
 use crate::app::*;
-use crate::stage::{SECOND, Stage};
+use crate::stage::{MINUTE, SECOND, Stage};
 
 run_on!([Memory, Single]:
     a_hit_shares_the_value_until_it_is_evicted,
     another_version_or_set_of_tags_does_not_get_the_value,
     a_batch_and_a_single_read_share_their_entries,
     another_type_under_the_key_is_a_miss_and_no_hit,
+    a_deferred_call_or_a_broken_key_does_not_get_the_value,
+    hits_are_audited_and_seen_by_the_monitor,
 );
-run_on!([Single]: a_copy_ends_with_its_local_time, copies_stop_when_the_subscription_goes_silent);
+run_on!([Single]:
+    a_copy_ends_with_its_local_time,
+    copies_stop_when_the_subscription_goes_silent,
+    a_function_without_local_does_not_get_the_copy,
+    hits_on_a_copy_keep_a_hot_key_alive,
+);
 
 async fn select(app: &App, id: u64) -> Option<Arc<u32>> {
     app.select(id).await.unwrap().map(Arc::new)
@@ -97,6 +105,68 @@ async fn another_type_under_the_key_is_a_miss_and_no_hit(stage: Stage) {
     assert_eq!(*as_text(&app, 7).await, "7");
     let counts = app.cache.stats().function("as_text");
     assert_eq!((counts.hits, counts.misses), (0, 1));
+}
+
+async fn a_deferred_call_or_a_broken_key_does_not_get_the_value(stage: Stage) {
+    struct FailsAfterOne;
+    impl fmt::Display for FailsAfterOne {
+        fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+            formatter.write_str("1").and(Err(fmt::Error))
+        }
+    }
+    #[cacheable(key = "user:<id>", local = "1h", cache = app.cache)]
+    async fn broken(app: &App, id: FailsAfterOne) -> Option<Arc<u32>> {
+        select(app, 1).await
+    }
+    let app = stage.app().await;
+    until_local(&app, async || shared(&app, 1).await).await;
+    app.update(1, 2);
+    let answers = [app.cache.deferred(shared(&app, 1)).await, broken(&app, FailsAfterOne).await, shared(&app, 1).await];
+    assert_eq!(answers, [2, 2, 1].map(|value| Some(Arc::new(value))));
+}
+
+async fn hits_are_audited_and_seen_by_the_monitor(stage: Stage) {
+    let audited = stage.app_with(|builder| builder.audit(0.1)).await;
+    until_local(&audited, async || shared(&audited, 1).await).await;
+    let before = audited.cache.stats().audits;
+    until("a hit is audited", async || shared(&audited, 1).await.is_some() && audited.cache.stats().audits > before)
+        .await;
+
+    let watched = stage.app_with(|builder| builder.monitor(Monitor::new().window(10 * MINUTE))).await;
+    until_local(&watched, async || shared(&watched, 2).await).await;
+    for _ in 0..50_000 {
+        shared(&watched, 2).await;
+    }
+    let hot = watched.cache.traffic().hot_keys;
+    assert!(hot[0].name == "user:2" && hot[0].count > 40_000, "{hot:?}");
+}
+
+async fn a_function_without_local_does_not_get_the_copy(stage: Stage) {
+    #[cacheable(key = "user:<id>", cache = app.cache)]
+    async fn remote(app: &App, id: u64) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    let app = stage.app().await;
+    until_local(&app, async || shared(&app, 1).await).await;
+    app.update(1, 2);
+    stage.redis::<()>("DEL t:{user:1}");
+    assert_eq!(remote(&app, 1).await, Some(Arc::new(2)));
+}
+
+async fn hits_on_a_copy_keep_a_hot_key_alive(stage: Stage) {
+    #[cacheable(key = "user:1", ttl = "2s", jitter = "0s", hot_ttl = "1h", local = "1h", cache = app.cache)]
+    async fn heated(app: &App) -> Option<Arc<u32>> {
+        select(app, 1).await
+    }
+    // More than the few reads of Redis can reach.
+    let app = stage.app_with(|builder| builder.hot_rate(500)).await;
+    until("the entry has more than its `ttl` left", async || {
+        for _ in 0..1000 {
+            heated(&app).await;
+        }
+        stage.redis::<i64>("PTTL t:{user:1}") > 2000
+    })
+    .await;
 }
 
 async fn a_copy_ends_with_its_local_time(stage: Stage) {

@@ -1,11 +1,15 @@
 //! Slots by hash, in one array with linear probing. A general table reads a list of control bytes first, which
 //! is one more wait for memory on each hit.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use branches::prefetch_read_data;
 use foldhash::quality::SeedableRandomState;
 
 use super::slot::Slot;
 
 const LEAST_SLOTS: usize = 8;
+const NEAREST_CACHE: i32 = 0;
 
 pub(super) struct Index {
     /// At most two thirds are taken, and none is free between a slot's home and its place.
@@ -14,9 +18,41 @@ pub(super) struct Index {
     hasher: SeedableRandomState,
 }
 
+/// Where an index keeps its slots, for those who lack its lock. If it is out of date, a prefetch is wasted.
+#[derive(Default)]
+pub(super) struct Whereabouts {
+    address: AtomicUsize,
+    slots: AtomicUsize,
+}
+
+impl Whereabouts {
+    pub fn follow(&self, index: &Index) {
+        self.address.store(index.slots.as_ptr().addr(), Ordering::Relaxed);
+        self.slots.store(index.slots.len(), Ordering::Relaxed);
+    }
+
+    /// Has the processor start to fetch the first two slots of a search, where most end.
+    #[inline(always)]
+    pub fn prefetch(&self, hash: u64) {
+        let home = self.of_home(hash);
+        prefetch_read_data::<_, NEAREST_CACHE>(home);
+        prefetch_read_data::<_, NEAREST_CACHE>(home.wrapping_add(1));
+    }
+
+    #[inline(always)]
+    pub fn of_home(&self, hash: u64) -> *const Option<Slot> {
+        let first: *const Option<Slot> = std::ptr::without_provenance(self.address.load(Ordering::Relaxed));
+        first.wrapping_add(home(hash, self.slots.load(Ordering::Relaxed)))
+    }
+}
+
 impl Index {
     pub fn new(hasher: SeedableRandomState) -> Self {
         Self { slots: free_slots(0), len: 0, hasher }
+    }
+
+    pub fn hasher(&self) -> &SeedableRandomState {
+        &self.hasher
     }
 
     pub fn len(&self) -> usize {
@@ -25,7 +61,7 @@ impl Index {
 
     #[inline(always)]
     fn home(&self, hash: u64) -> usize {
-        ((u128::from(hash) * self.slots.len() as u128) >> 64) as usize
+        home(hash, self.slots.len())
     }
 
     #[inline(always)]
@@ -89,6 +125,11 @@ impl Index {
             old.into_iter().flatten().for_each(|slot| self.put(slot));
         }
     }
+}
+
+#[inline(always)]
+fn home(hash: u64, slots: usize) -> usize {
+    ((u128::from(hash) * slots as u128) >> 64) as usize
 }
 
 fn free_slots(count: usize) -> Box<[Option<Slot>]> {

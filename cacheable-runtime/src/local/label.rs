@@ -21,6 +21,12 @@ pub(super) struct Hashed<'a> {
     pub key: &'a Key,
 }
 
+/// Whether the key fits in its label.
+#[inline(always)]
+pub(crate) fn is_short(key: &Key) -> bool {
+    key.len() <= LABEL_BYTES
+}
+
 impl Label {
     #[inline(always)]
     pub fn hash(self, hasher: &SeedableRandomState) -> u64 {
@@ -29,13 +35,7 @@ impl Label {
         hasher.finish()
     }
 
-    /// No other key has this label.
-    #[inline(always)]
-    pub fn is_whole(self) -> bool {
-        self.0[2] != LONG_KEY_MARK
-    }
-
-    /// Eight bits that pick a shard. They are ready before the hash, so the lock is fetched meanwhile.
+    /// Eight bits that pick a shard. They are ready before the hash, so the shard is found meanwhile.
     #[inline(always)]
     pub fn spread(self) -> usize {
         const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -61,6 +61,12 @@ impl<'a> Hashed<'a> {
             _ => [hasher.hash_one(key.as_bytes()), 0, LONG_KEY_MARK],
         });
         Self { hash: label.hash(hasher), label, key }
+    }
+
+    /// No other key has this label.
+    #[inline(always)]
+    pub fn is_whole(self) -> bool {
+        is_short(self.key)
     }
 }
 

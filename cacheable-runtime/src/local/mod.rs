@@ -21,6 +21,7 @@ pub(crate) use self::entry::{Entry, Kind, Original, Stamp};
 use self::flight::Flights;
 pub(crate) use self::flight::{Flight, Landing, Lane, Leader, Role, Shared};
 use self::label::Hashed;
+pub(crate) use self::label::is_short;
 pub(crate) use self::queues::{QUEUE_CAPACITY, Queues};
 use self::shard::Shard;
 pub(crate) use self::slot::{Occasion, Offer, Slot};
@@ -40,7 +41,6 @@ const MAX_SHARDS: u64 = 256;
 
 pub(crate) struct Local {
     shards: Box<[Shard]>,
-    shard_capacity: u64,
     hasher: SeedableRandomState,
     /// Copies are served until then. The subscriber's heartbeat moves it on.
     heard_until: AtomicMoment,
@@ -48,6 +48,13 @@ pub(crate) struct Local {
     flights: Flights,
     pub clock: Clock,
     pub sequence: Sequence,
+}
+
+/// A key whose slot is on its way from memory. What a hit does before it [looks](Self::look) hides that wait.
+pub(crate) struct Sought<'a> {
+    local: &'a Local,
+    shard: &'a Shard,
+    key: Hashed<'a>,
 }
 
 /// The right to store an original. An invalidation or a put takes it away.
@@ -66,7 +73,6 @@ impl Local {
             shards: (0..shards)
                 .map(|_| Shard::new(Table::new(shard_capacity, hasher.clone(), Tick::default())))
                 .collect(),
-            shard_capacity,
             hasher,
             heard_until: AtomicMoment::default(),
             tags: Tags::default(),
@@ -84,15 +90,12 @@ impl Local {
         (&self.shards[key.label.spread() & (self.shards.len() - 1)], key)
     }
 
-    /// Lends the key's slot, for a hit.
+    /// The first step of a hit.
     #[inline(always)]
-    pub fn look<T>(&self, key: &Key, read: impl FnOnce(&Slot, Occasion) -> Option<T>) -> Option<T> {
-        // The heartbeat is read first: a later one could vouch for invalidations that this lookup ran ahead of.
-        let (now, heard_until) = (self.clock.now(), self.heard_until.get());
-        let (table, key) = self.locate(key);
-        let table = table.read();
-        let slot = table.get(key)?;
-        read(slot, Occasion { now, is_heard: now < heard_until })
+    pub fn seek<'a>(&'a self, key: &'a Key) -> Sought<'a> {
+        let (shard, key) = self.locate(key);
+        shard.whereabouts.prefetch(key.hash);
+        Sought { local: self, shard, key }
     }
 
     /// An original that is fresh, due for a refresh or a backup.
@@ -161,10 +164,8 @@ impl Local {
     pub fn clear(&self) {
         for shard in &self.shards {
             let mut table = shard.write();
-            let old = std::mem::replace(
-                &mut *table,
-                Table::new(self.shard_capacity, self.hasher.clone(), self.sequence.next()),
-            );
+            let empty = table.emptied(self.sequence.next());
+            let old = std::mem::replace(&mut *table, empty);
             // Freeing the values takes long, and readers need not wait for it.
             drop((table, old));
         }
@@ -187,6 +188,16 @@ impl Local {
     pub fn size(&self) -> (u64, u64) {
         let sizes = self.shards.iter().map(|shard| shard.read().size());
         sizes.fold((0, 0), |sum, (entries, bytes)| (sum.0 + entries, sum.1 + bytes))
+    }
+}
+
+impl Sought<'_> {
+    /// Lends the key's slot, for a hit.
+    #[inline(always)]
+    pub fn look<T>(self, read: impl FnOnce(&Slot, Occasion) -> Option<T>) -> Option<T> {
+        // The heartbeat is read first: a later one could vouch for invalidations that this lookup ran ahead of.
+        let (now, heard_until) = (self.local.clock.now(), self.local.heard_until.get());
+        read(self.shard.read().get(self.key)?, Occasion { now, is_heard: now < heard_until })
     }
 }
 

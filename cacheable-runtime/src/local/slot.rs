@@ -65,10 +65,11 @@ pub(crate) enum Offer<'a> {
 
 impl Slot {
     /// With its weight in bytes.
-    pub(super) fn new(Hashed { label, key, .. }: Hashed<'_>, entry: Entry) -> (Self, u64) {
+    pub(super) fn new(hashed: Hashed<'_>, entry: Entry) -> (Self, u64) {
+        let Hashed { label, key, .. } = hashed;
         let (fresh_until, value_bytes) = (entry.fresh_until, u64::from(entry.weight));
         let content = match (entry.kind.stamp(), entry) {
-            (Some(stamp), Entry { value: Some(value), shortcut, original: None, .. }) if label.is_whole() => {
+            (Some(stamp), Entry { value: Some(value), shortcut, original: None, .. }) if hashed.is_whole() => {
                 Content::Plain { is_shortcut: shortcut.is_some(), value: shortcut.unwrap_or(value), stamp }
             }
             (_, entry) => Content::Full(Box::new(Full { entry, key: SmallVec::from_slice(key.as_bytes()) })),
@@ -80,8 +81,7 @@ impl Slot {
 
     #[inline(always)]
     pub(super) fn holds(&self, key: Hashed<'_>) -> bool {
-        self.label == key.label
-            && (key.label.is_whole() || self.full().is_some_and(|full| *full.key == *key.key.as_bytes()))
+        self.label == key.label && (key.is_whole() || self.full().is_some_and(|full| *full.key == *key.key.as_bytes()))
     }
 
     #[inline(always)]
@@ -124,14 +124,11 @@ impl Slot {
             }
     }
 
-    /// What [`offer`](Self::offer) would give a reader without tags, if that is a shortcut.
+    /// The value of a plain copy, if it is fresh and an `Arc`.
     #[inline(always)]
     pub fn shortcut(&self, at: Occasion, wanted: Stamp) -> Option<&Erased> {
-        let (shortcut, stamp) = match &self.content {
-            Content::Plain { value, is_shortcut, stamp } => (is_shortcut.then_some(value)?, *stamp),
-            Content::Full(full) => (full.entry.shortcut.as_ref()?, full.entry.kind.stamp()?),
-        };
-        (stamp == wanted && self.use_if_fresh(at)).then_some(shortcut)
+        let Content::Plain { value, is_shortcut: true, stamp } = &self.content else { return None };
+        (*stamp == wanted && self.use_if_fresh(at)).then_some(value)
     }
 
     #[inline(always)]

@@ -38,6 +38,15 @@ impl Table {
         }
     }
 
+    /// A table of the same capacity, in which every key was invalidated at `now`.
+    pub fn emptied(&self, now: Tick) -> Self {
+        Self::new(self.capacity, self.index.hasher().clone(), now)
+    }
+
+    pub fn index(&self) -> &Index {
+        &self.index
+    }
+
     /// Entries, and their weight in bytes.
     pub fn size(&self) -> (u64, u64) {
         (self.index.len() as u64, self.turnover.weight())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::codec::{Erased, Typed};
 use crate::context::{Context, Target};
 use crate::key::Key;
-use crate::local::{Kind, Offer, Stamp};
+use crate::local::{Kind, Offer, Stamp, is_short};
 use crate::observe::{Count, Site};
 use crate::policy::Policy;
 use crate::state::State;
@@ -35,7 +35,9 @@ pub(super) fn glance<T: Clone + 'static, Output>(
 ) -> Glance<Output> {
     if let Some(restore) = typed.from_shortcut
         && tags.is_empty()
-        && let Some(shortcut) = take_shortcut(target, site, policy, key, Stamp::new(typed.erased.id, policy.version))
+        && !policy.local.is_zero()
+        && policy.hot_ttl.is_zero()
+        && let Some(shortcut) = take_shortcut(target, site, key, Stamp::new(typed.erased.id, policy.version))
         && let Some(output) = restore(shortcut).and_then(|value| join(Some(value)))
     {
         return Glance::Hit(output);
@@ -53,21 +55,21 @@ pub(super) fn glance<T: Clone + 'static, Output>(
     output.map_or(Glance::Miss { is_audited }, Glance::Hit)
 }
 
-/// The commonest hit, on an `Arc`, with as little as possible between two waits for memory. All else, and a miss,
-/// is left to [`offer_local`].
+/// The commonest hit, a plain copy of an `Arc`, in as few instructions as possible. All else, and a miss, is left to
+/// [`offer_local`].
 #[inline(never)]
-fn take_shortcut(target: Target<'_>, site: &'static Site, policy: &Policy, key: &Key, stamp: Stamp) -> Option<Erased> {
-    if Context::is_set() {
-        return None;
-    }
+fn take_shortcut(target: Target<'_>, site: &'static Site, key: &Key, stamp: Stamp) -> Option<Erased> {
     let state = &target.resolve(None)?.state;
-    if state.tuning.audit > 0.0 || skips_local(state, policy, key) {
+    // A long key or an in-memory cache has no plain copy, so each hit would look twice.
+    if !is_short(key) || state.redis.is_none() {
         return None;
     }
-    // Both are read while the key is still being written, and would be waited for after the lock.
-    let (is_watched, count_hit) = (state.watches_hits(policy), state.functions.of(site).counter(Count::InstantHits));
-    let shortcut = state.local.look(
-        key,
+    let sought = state.local.seek(key);
+    if key.is_broken() || state.tuning.audit > 0.0 || Context::is_set() {
+        return None;
+    }
+    let count_hit = state.functions.of(site).counter(Count::InstantHits);
+    let shortcut = sought.look(
         #[inline(always)]
         |slot, at| {
             let shortcut = slot.shortcut(at, stamp)?;
@@ -75,9 +77,7 @@ fn take_shortcut(target: Target<'_>, site: &'static Site, policy: &Policy, key: 
             Some(Erased::clone(shortcut))
         },
     )?;
-    if is_watched {
-        state.saw_hit(key, policy);
-    }
+    state.watch.saw_hit(key);
     Some(shortcut)
 }
 
@@ -106,7 +106,7 @@ impl Question<'_> {
         }
         let is_skipped = skips_local(state, policy, key)
             || context.is_some_and(|context| context.errand.is_some() || context.bypasses(state, key));
-        if !is_skipped && state.local.look(key, |slot, at| slot.offer(at, kind, take).then_some(())).is_some() {
+        if !is_skipped && state.local.seek(key).look(|slot, at| slot.offer(at, kind, take).then_some(())).is_some() {
             state.functions.of(site).count(Count::InstantHits);
             state.saw_hit(key, policy);
         }

@@ -18,12 +18,6 @@ const ROUND: Duration = Duration::from_millis(500);
 const RESERVE: Duration = Duration::from_secs(3);
 
 impl State {
-    /// False if [`saw_hit`](Self::saw_hit) would do nothing.
-    #[inline]
-    pub(crate) fn watches_hits(&self, policy: &Policy) -> bool {
-        self.watch.is_on() || !policy.hot_ttl.is_zero()
-    }
-
     #[inline]
     pub(crate) fn saw_hit(self: &Arc<Self>, key: &Key, policy: &Policy) {
         self.watch.saw_hit(key);

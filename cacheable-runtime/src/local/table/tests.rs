@@ -2,6 +2,7 @@ use std::any::TypeId;
 use std::sync::Arc;
 
 use super::*;
+use crate::local::shard::Shard;
 use crate::local::{Kind, Occasion, Offer, TagCells};
 
 struct Subject {
@@ -18,6 +19,11 @@ fn key(id: usize) -> Key {
     Key::verbatim(&format!("{}{id}", "k".repeat(id % 100)))
 }
 
+fn entry(value: u64, weight: u32) -> Entry {
+    let (value, tags) = (Some(Arc::new(value) as _), TagCells::default());
+    Entry { value, shortcut: None, kind: kind(), fresh_until: Moment::NEVER, tags, weight, original: None }
+}
+
 impl Subject {
     fn new(capacity: u64) -> Self {
         let hasher = SeedableRandomState::fixed();
@@ -25,10 +31,7 @@ impl Subject {
     }
 
     fn insert(&mut self, id: usize, value: u64, weight: u32) {
-        let (value, tags) = (Some(Arc::new(value) as _), TagCells::default());
-        let entry =
-            Entry { value, shortcut: None, kind: kind(), fresh_until: Moment::NEVER, tags, weight, original: None };
-        self.table.insert(Hashed::new(&key(id), &self.hasher), entry);
+        self.table.insert(Hashed::new(&key(id), &self.hasher), entry(value, weight));
     }
 
     fn remove(&mut self, id: usize) {
@@ -123,4 +126,23 @@ fn new_keys_in_use_replace_the_old() {
         (0..12).flat_map(|_| first..first + 800).for_each(|id| subject.read_or_load(id));
         assert!((first..first + 800).filter(|&id| subject.read(id).is_some()).count() > 760);
     }
+}
+
+#[test]
+fn the_prefetch_follows_the_slots_as_they_move() {
+    let Subject { table, hasher } = Subject::new(u64::MAX);
+    let shard = Shard::new(table);
+    let check = |ids: std::ops::Range<usize>| {
+        let is_prefetched = |&id: &usize| {
+            let (key, table) = (key(id), shard.read());
+            let key = Hashed::new(&key, &hasher);
+            let home = shard.whereabouts.of_home(key.hash);
+            [home, home.wrapping_add(1)].contains(&std::ptr::from_ref(table.get(key).unwrap()).cast())
+        };
+        assert!(ids.clone().filter(is_prefetched).count() > ids.len() * 3 / 4, "{ids:?}");
+    };
+    (0..5_000).for_each(|id| shard.write().insert(Hashed::new(&key(id), &hasher), entry(0, 1)));
+    check(0..5_000);
+    (500..5_000).for_each(|id| drop(shard.write().remove(Hashed::new(&key(id), &hasher))));
+    check(0..500);
 }
