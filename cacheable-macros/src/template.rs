@@ -40,6 +40,16 @@ impl Template {
         (!first.hashed && placeholders.next().is_none()).then_some(first)
     }
 
+    /// The text before the only placeholder, if nothing follows that.
+    pub fn head(&self) -> Option<(&str, &Placeholder)> {
+        let head = match &self.segments[..] {
+            [Segment::Text(text), _] => text,
+            [_] => "",
+            _ => return None,
+        };
+        Some((head, self.only_placeholder()?))
+    }
+
     pub fn mentions(&self, name: &str) -> bool {
         self.placeholders().any(|placeholder| placeholder.root == name)
     }

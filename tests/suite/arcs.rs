@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use cacheable_runtime::{Monitor, cacheable, cacheable_batch};
 use cacheable_suite::proxy::Mode;
@@ -18,12 +19,14 @@ run_on!([Memory, Single]:
     another_type_under_the_key_is_a_miss_and_no_hit,
     a_deferred_call_or_a_broken_key_does_not_get_the_value,
     hits_are_audited_and_seen_by_the_monitor,
+    a_key_is_one_entry_whether_it_is_made_of_a_number_or_of_text,
 );
 run_on!([Single]:
     a_copy_ends_with_its_local_time,
     copies_stop_when_the_subscription_goes_silent,
     a_function_without_local_does_not_get_the_copy,
     hits_on_a_copy_keep_a_hot_key_alive,
+    a_condition_and_a_cache_expression_run_once_a_call,
 );
 
 async fn select(app: &App, id: u64) -> Option<Arc<u32>> {
@@ -189,4 +192,47 @@ async fn copies_stop_when_the_subscription_goes_silent(stage: Stage) {
     // This is the promise's own bound, and a slow machine can only lengthen the pause.
     tokio::time::sleep(SECOND).await;
     assert_eq!(shared(&reader, 1).await, Some(Arc::new(2)));
+}
+
+async fn a_key_is_one_entry_whether_it_is_made_of_a_number_or_of_text(stage: Stage) {
+    #[cacheable(key = "user:<id>", local = "1h", cache = app.cache)]
+    async fn by_number(app: &App, id: i128) -> Option<Arc<u32>> {
+        select(app, 1).await
+    }
+    #[cacheable(key = "user:<id>", local = "1h", cache = app.cache)]
+    async fn by_text(app: &App, id: &str) -> Option<Arc<u32>> {
+        select(app, 1).await
+    }
+    let app = stage.app().await;
+    let ids = [0, 7, -7, 100_000_000, u64::MAX.into(), i128::from(u64::MAX) + 8, i128::MIN];
+    for (version, id) in (2..).zip(ids) {
+        let copy = until_local(&app, async || by_number(&app, id).await).await.unwrap();
+        assert!(*copy == version - 1 && Arc::ptr_eq(&copy, &by_text(&app, &id.to_string()).await.unwrap()), "{id}");
+        app.update(1, version);
+        assert_eq!(by_text(&app, &format!("0{id}")).await, Some(Arc::new(version)));
+        let text = id.to_string();
+        app.cache.evict(cacheable_runtime::key!("user:<text>")).await.unwrap();
+        assert_eq!(by_number(&app, id).await, Some(Arc::new(version)));
+    }
+}
+
+async fn a_condition_and_a_cache_expression_run_once_a_call(stage: Stage) {
+    static RUNS: AtomicU32 = AtomicU32::new(0);
+    fn counted<T>(value: T) -> T {
+        RUNS.fetch_add(1, Ordering::Relaxed);
+        value
+    }
+    #[cacheable(key = "user:<id>", local = "1h", cache = counted(app).cache)]
+    async fn computed(app: &App, id: u64) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    #[cacheable(key = "user:<id>", local = "1h", condition = counted(true), cache = app.cache)]
+    async fn conditional(app: &App, id: u64) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    let app = stage.app().await;
+    for id in [1, 1, 2] {
+        assert_eq!([computed(&app, id).await, conditional(&app, id).await], [1, 1].map(|value| Some(Arc::new(value))));
+    }
+    assert_eq!(RUNS.load(Ordering::Relaxed), 6);
 }

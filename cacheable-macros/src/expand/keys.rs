@@ -95,6 +95,12 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// The placeholder's value as an `Option<u64>`.
+    pub fn number(&self, placeholder: &Placeholder) -> TokenStream {
+        let (private, value) = (self.private(placeholder.span), self.value(placeholder));
+        quote_spanned!(at(placeholder.span)=> #private::part(&#value).number())
+    }
+
     /// The value that `filter`, `admit` or `queue` names, or else the key's one placeholder.
     pub fn argument(&self, named: &Named) -> TokenStream {
         match &named.argument {

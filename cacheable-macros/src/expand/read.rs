@@ -2,20 +2,17 @@
 
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
-use syn::Type;
 use syn::ext::IdentExt;
+use syn::{Expr, Type};
 
 use super::{Expansion, at, hygienic};
 use crate::checks;
 
 impl Expansion<'_> {
     pub(super) fn cacheable(&self) -> TokenStream {
-        let private = self.private(Span::call_site());
-        let (constants, shape, target) = (self.constants(), self.shape(), self.target());
+        let (constants, shape, begin) = (self.constants(), self.shape(), self.begin());
         let (argument_checks, option_checks) = (self.argument_checks(), self.option_checks());
-        let key = self.keys.statements(&self.options.keys[0], |placeholder| self.keys.write(placeholder));
-        let (tags, extras) = (self.tags(), self.extras());
-        let reader = quote_spanned!(self.output_span()=> shape.reader(site, policy));
+        let extras = self.extras();
         let (permit, rules) = (self.permit(&hygienic!(call #extras)), self.value_rules());
         let load = if self.options.background.is_some() {
             let body = self.owned_body();
@@ -29,16 +26,48 @@ impl Expansion<'_> {
             #shape
             #argument_checks
             #option_checks
-            let call = {
+            let call = #begin;
+            #permit
+            #load
+        }
+    }
+
+    /// Returns a local hit, and otherwise gives the call.
+    fn begin(&self) -> TokenStream {
+        let (private, template) = (self.private(Span::call_site()), &self.options.keys[0]);
+        let key = self.keys.statements(template, |placeholder| self.keys.write(placeholder));
+        let (target, tags) = (self.target(), self.tags());
+        let reader = quote_spanned!(self.output_span()=> shape.reader(site, policy));
+        let begin = |reader: TokenStream| {
+            hygienic! {
                 #key
                 match #reader.begin(#target, key.finish_in_place(), &#tags) {
                     #private::Begun::Hit(output) => return output,
                     #private::Begun::Miss(call) => call,
                 }
-            };
-            #permit
-            #load
-        }
+            }
+        };
+        let Some((head, last)) = template.head().filter(|_| self.may_hit_by_number()) else {
+            let begin = begin(reader);
+            return hygienic!({ #begin });
+        };
+        let (number, begin) = (self.keys.number(last), begin(hygienic!(reader)));
+        hygienic!({
+            let reader = #reader;
+            if let ::core::option::Option::Some(output) = reader.by_number(#target, #head, #number) {
+                return output;
+            }
+            #begin
+        })
+    }
+
+    /// `by_number` repeats the target, so that must run none of the user's code.
+    fn may_hit_by_number(&self) -> bool {
+        let options = self.options;
+        (options.setting("local").is_some() || options.base_policy.is_some())
+            && options.tags.is_empty()
+            && options.condition.is_none()
+            && options.cache.as_ref().is_none_or(is_place)
     }
 
     pub(super) fn batch(&self) -> TokenStream {
@@ -130,5 +159,15 @@ impl Expansion<'_> {
         let filter = self.options.filter.as_ref().map(|filter| filter.name.span());
         let span = null_ttl.or(filter).into_iter();
         span.map(|span| quote_spanned!(at(span)=> shape.returns_option();)).collect()
+    }
+}
+
+/// A variable, or a field of one.
+fn is_place(expression: &Expr) -> bool {
+    match expression {
+        Expr::Path(_) => true,
+        Expr::Field(field) => is_place(&field.base),
+        Expr::Reference(reference) => is_place(&reference.expr),
+        _ => false,
     }
 }

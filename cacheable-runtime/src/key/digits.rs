@@ -1,13 +1,45 @@
 //! Integers in decimal, eight digits at a time. A formatter writes bytes, which a local hit would wait for.
 
-use super::KeyBuilder;
+use super::{Key, KeyBuilder};
 
 const GROUP: u64 = 100_000_000;
 const ZEROS: u64 = u64::from_le_bytes([b'0'; 8]);
 
+/// The integer that was written last, and where it stands. Hits need not read it back from its digits.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LastNumber {
+    value: u64,
+    start: usize,
+    end: usize,
+}
+
+impl Key {
+    /// The digits at the end as a number, with the count of bytes before them, if that number is written so.
+    #[inline(always)]
+    pub(crate) fn trailing_number(&self) -> Option<(usize, u64)> {
+        let (text, LastNumber { value, start, end }) = (self.as_bytes(), self.last_number);
+        if end == text.len() && text.get(start.wrapping_sub(1)).is_some_and(|byte| !byte.is_ascii_digit()) {
+            return Some((start, value));
+        }
+        let start = text.iter().rposition(|byte| !byte.is_ascii_digit()).map_or(0, |last| last + 1);
+        let append = |number: u64, digit: &u8| number.checked_mul(10)?.checked_add(u64::from(digit - b'0'));
+        match &text[start..] {
+            [] | [b'0', _, ..] => None,
+            digits => Some((start, digits.iter().try_fold(0, append)?)),
+        }
+    }
+}
+
 impl KeyBuilder {
     #[inline(always)]
-    pub(super) fn unsigned(&mut self, number: u64) {
+    pub(super) fn unsigned(&mut self, value: u64) {
+        let start = self.0.len;
+        self.groups(value);
+        self.0.last_number = LastNumber { value, start, end: self.0.len };
+    }
+
+    #[inline(always)]
+    fn groups(&mut self, number: u64) {
         if number >= GROUP {
             return self.several_groups(number);
         }
@@ -31,7 +63,7 @@ impl KeyBuilder {
 
     #[inline(never)]
     fn several_groups(&mut self, number: u64) {
-        self.unsigned(number / GROUP);
+        self.groups(number / GROUP);
         self.push(digits(number % GROUP) | ZEROS, 8);
     }
 }

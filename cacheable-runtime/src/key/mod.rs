@@ -9,6 +9,8 @@ use std::hash::{Hash, Hasher};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
+use self::digits::LastNumber;
+pub(crate) use self::part::Direct;
 pub use self::part::{argument, part};
 use crate::codec::canonical;
 use crate::error::Error;
@@ -28,6 +30,7 @@ pub struct Key {
     len: usize,
     inline: [u8; INLINE_BYTES],
     spilled: Vec<u8>,
+    last_number: LastNumber,
     /// An argument's `Display` or `Serialize` failed. Such a key is never read or written.
     is_broken: bool,
 }
@@ -118,7 +121,13 @@ impl Default for KeyBuilder {
 impl KeyBuilder {
     #[inline]
     pub fn new() -> Self {
-        Self(Key { len: 0, inline: [0; INLINE_BYTES], spilled: Vec::new(), is_broken: false })
+        Self(Key {
+            len: 0,
+            inline: [0; INLINE_BYTES],
+            spilled: Vec::new(),
+            last_number: LastNumber::default(),
+            is_broken: false,
+        })
     }
 
     /// Appends text that needs no escaping.

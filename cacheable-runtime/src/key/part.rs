@@ -11,6 +11,11 @@ use super::KeyBuilder;
 /// Types whose text is written without the formatting machinery.
 pub trait Direct {
     fn write_to(&self, key: &mut KeyBuilder);
+
+    #[inline(always)]
+    fn number(&self) -> Option<u64> {
+        None
+    }
 }
 
 macro_rules! direct_integers {
@@ -22,6 +27,11 @@ macro_rules! direct_integers {
                     Some(number) => key.$method(number),
                     None => key.display(self, false),
                 }
+            }
+
+            #[inline(always)]
+            fn number(&self) -> Option<u64> {
+                u64::try_from(*self).ok()
             }
         }
     )*};
@@ -47,6 +57,11 @@ impl<T: Direct + ?Sized> Direct for &T {
     #[inline]
     fn write_to(&self, key: &mut KeyBuilder) {
         (**self).write_to(key);
+    }
+
+    #[inline(always)]
+    fn number(&self) -> Option<u64> {
+        (**self).number()
     }
 }
 
@@ -131,6 +146,12 @@ impl<T: Direct + ?Sized> AsDirect<'_, T> {
     pub fn write(&self, key: &mut KeyBuilder) {
         self.0.0.0.0.write_to(key);
     }
+
+    /// The value, if its text is that of a `u64`.
+    #[inline(always)]
+    pub fn number(&self) -> Option<u64> {
+        self.0.0.0.0.number()
+    }
 }
 
 impl<T: Display + ?Sized> AsDisplay<'_, T> {
@@ -163,6 +184,11 @@ impl<T: ?Sized> AsAnything<'_, T> {
 
     #[inline]
     pub fn is_outside_key(&self) {}
+
+    #[inline(always)]
+    pub fn number(&self) -> Option<u64> {
+        None
+    }
 }
 
 macro_rules! falls_back {

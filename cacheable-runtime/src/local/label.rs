@@ -2,46 +2,82 @@
 
 use std::hash::{BuildHasher, Hasher};
 
-use foldhash::quality::SeedableRandomState;
+use foldhash::fast::SeedableRandomState;
 
-use crate::key::Key;
+use crate::key::{Direct, Key, KeyBuilder};
 
-const LABEL_BYTES: usize = 23;
-const LONG_KEY_MARK: u64 = u64::MAX;
+const TEXT_BYTES: usize = 23;
+const HEAD_BYTES: usize = 15;
+const MAX_DIGITS: usize = 20;
+const NUMBERED_MARK: u8 = 0x80;
+const LONG_MARK: u8 = 0xff;
 
-/// A short key itself, with its length in the last byte, or else a long key's hash.
-#[derive(Clone, Copy)]
-pub(super) struct Label([u64; 3]);
+/// One text always has one label, in the first of these forms that fits. The last byte tells them apart.
+///
+/// - A number and the head before it, as of `user:42`. A hit can make this one without writing any digits.
+/// - The text and its length.
+/// - The text's hash.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Label(pub [u64; 3]);
 
-/// A key with its hash, which picks the stripe and the slot.
+/// A label with its hash, which picks the shard, the stripe and the slot.
 #[derive(Clone, Copy)]
 pub(super) struct Hashed<'a> {
     pub hash: u64,
     pub label: Label,
-    pub key: &'a Key,
-}
-
-/// Whether the key fits in its label.
-#[inline(always)]
-pub(crate) fn is_short(key: &Key) -> bool {
-    key.len() <= LABEL_BYTES
+    /// The key's text, if other keys can have this label.
+    pub long_text: Option<&'a [u8]>,
 }
 
 impl Label {
+    /// `None` if the text has a label of another form, or one with a longer number.
     #[inline(always)]
-    pub fn hash(self, hasher: &SeedableRandomState) -> u64 {
+    pub fn numbered(head: &str, number: u64) -> Option<Self> {
+        let head = head.as_bytes();
+        if head.len() > HEAD_BYTES || head.last().is_some_and(u8::is_ascii_digit) {
+            return None;
+        }
+        let mut padded = [0; 16];
+        padded[..head.len()].copy_from_slice(head);
+        Some(Self::of_head(u128::from_le_bytes(padded), number))
+    }
+
+    #[inline(always)]
+    fn of_head(head: u128, number: u64) -> Self {
+        Self([number, head as u64, (head >> 64) as u64 | u64::from(NUMBERED_MARK) << 56])
+    }
+
+    /// `None` if the key does not fit in a label.
+    #[inline(always)]
+    pub fn whole(key: &Key) -> Option<Self> {
+        if key.len() > HEAD_BYTES + MAX_DIGITS {
+            return None;
+        }
+        if let Some((head_bytes @ ..=HEAD_BYTES, number)) = key.trailing_number() {
+            let text = u128::from(key.word(0)) | u128::from(key.word(1)) << 64;
+            return Some(Self::of_head(text & !(u128::MAX << (head_bytes * 8)), number));
+        }
+        (key.len() <= TEXT_BYTES).then(|| Self([key.word(0), key.word(1), key.word(2) | (key.len() as u64) << 56]))
+    }
+
+    /// The key of a whole label.
+    #[cold]
+    pub fn key(self) -> Key {
+        let (words, mut key) = (self.0.map(u64::to_le_bytes), KeyBuilder::new());
+        let (bytes, mark) = (&words.as_flattened()[..TEXT_BYTES], words[2][7]);
+        let text = if mark == NUMBERED_MARK { &bytes[8..] } else { bytes };
+        key.literal(str::from_utf8(text).unwrap_or_default().trim_end_matches('\0'));
+        if mark == NUMBERED_MARK {
+            self.0[0].write_to(&mut key);
+        }
+        key.finish()
+    }
+
+    #[inline(always)]
+    pub(super) fn hash(self, hasher: &SeedableRandomState) -> u64 {
         let mut hasher = hasher.build_hasher();
         self.0.into_iter().for_each(|word| hasher.write_u64(word));
         hasher.finish()
-    }
-
-    /// Eight bits that pick a shard. They are ready before the hash, so the shard is found meanwhile.
-    #[inline(always)]
-    pub fn spread(self) -> usize {
-        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-        let product = u128::from(self.0.into_iter().fold(0, u64::wrapping_add)) * u128::from(GOLDEN_RATIO);
-        // One round leaves patterns in keys that differ in digits only.
-        ((product as u64 ^ (product >> 64) as u64).wrapping_mul(GOLDEN_RATIO) >> 56) as usize
     }
 }
 
@@ -56,34 +92,18 @@ impl PartialEq for Label {
 impl<'a> Hashed<'a> {
     #[inline(always)]
     pub fn new(key: &'a Key, hasher: &SeedableRandomState) -> Self {
-        let label = Label(match key.len() {
-            length @ ..=LABEL_BYTES => [key.word(0), key.word(1), key.word(2) | (length as u64) << 56],
-            _ => [hasher.hash_one(key.as_bytes()), 0, LONG_KEY_MARK],
-        });
-        Self { hash: label.hash(hasher), label, key }
+        let (label, long_text) = match Label::whole(key) {
+            Some(label) => (label, None),
+            None => (Label([hasher.hash_one(key.as_bytes()), 0, u64::from(LONG_MARK) << 56]), Some(key.as_bytes())),
+        };
+        Self { hash: label.hash(hasher), label, long_text }
     }
 
-    /// No other key has this label.
     #[inline(always)]
-    pub fn is_whole(self) -> bool {
-        is_short(self.key)
+    pub fn whole(label: Label, hasher: &SeedableRandomState) -> Self {
+        Self { hash: label.hash(hasher), label, long_text: None }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn numbered_keys_fill_the_shards_evenly_wherever_their_digits_stand() {
-        let hasher = SeedableRandomState::fixed();
-        for (prefix, step) in (0..=18).flat_map(|prefix| [1, 16, 1000].map(|step| (prefix, step))) {
-            let mut shards = [0; 16];
-            for id in 0..8_000 {
-                let key = Key::verbatim(&format!("{}{}", "p".repeat(prefix), id * step));
-                shards[Hashed::new(&key, &hasher).label.spread() % 16] += 1;
-            }
-            assert!(shards.iter().all(|keys| (410..590).contains(keys)), "{prefix} bytes, step {step}: {shards:?}");
-        }
-    }
-}
+mod tests;

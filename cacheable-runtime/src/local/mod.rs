@@ -15,13 +15,13 @@ mod turnover;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::quality::SeedableRandomState;
+use foldhash::fast::SeedableRandomState;
 
 pub(crate) use self::entry::{Entry, Kind, Original, Stamp};
 use self::flight::Flights;
 pub(crate) use self::flight::{Flight, Landing, Lane, Leader, Role, Shared};
 use self::label::Hashed;
-pub(crate) use self::label::is_short;
+pub(crate) use self::label::Label;
 pub(crate) use self::queues::{QUEUE_CAPACITY, Queues};
 use self::shard::Shard;
 pub(crate) use self::slot::{Occasion, Offer, Slot};
@@ -84,16 +84,30 @@ impl Local {
 
     #[inline(always)]
     fn locate<'a>(&self, key: &'a Key) -> (&Shard, Hashed<'a>) {
+        self.place(Hashed::new(key, &self.hasher))
+    }
+
+    #[inline(always)]
+    fn place<'a>(&self, key: Hashed<'a>) -> (&Shard, Hashed<'a>) {
         #[cfg(test)]
         crate::interleavings::switch_point();
-        let key = Hashed::new(key, &self.hasher);
-        (&self.shards[key.label.spread() & (self.shards.len() - 1)], key)
+        (&self.shards[key.hash as usize & (self.shards.len() - 1)], key)
     }
 
     /// The first step of a hit.
     #[inline(always)]
     pub fn seek<'a>(&'a self, key: &'a Key) -> Sought<'a> {
-        let (shard, key) = self.locate(key);
+        self.prefetch(Hashed::new(key, &self.hasher))
+    }
+
+    #[inline(always)]
+    pub fn seek_whole(&self, label: Label) -> Sought<'_> {
+        self.prefetch(Hashed::whole(label, &self.hasher))
+    }
+
+    #[inline(always)]
+    fn prefetch<'a>(&'a self, key: Hashed<'a>) -> Sought<'a> {
+        let (shard, key) = self.place(key);
         shard.whereabouts.prefetch(key.hash);
         Sought { local: self, shard, key }
     }

@@ -32,7 +32,7 @@ pub(crate) struct Slot {
 const _: () = assert!(size_of::<Option<Slot>>() == 64);
 
 enum Content {
-    /// A copy with a value, a short key and no tags.
+    /// A copy with a value, a whole label and no tags.
     Plain {
         value: Erased,
         is_shortcut: bool,
@@ -43,7 +43,8 @@ enum Content {
 
 struct Full {
     entry: Entry,
-    key: SmallVec<[u8; 48]>,
+    /// The key, if its label does not hold it.
+    long_text: SmallVec<[u8; 48]>,
 }
 
 /// When a hit is asked for.
@@ -66,13 +67,13 @@ pub(crate) enum Offer<'a> {
 impl Slot {
     /// With its weight in bytes.
     pub(super) fn new(hashed: Hashed<'_>, entry: Entry) -> (Self, u64) {
-        let Hashed { label, key, .. } = hashed;
+        let Hashed { label, long_text, .. } = hashed;
         let (fresh_until, value_bytes) = (entry.fresh_until, u64::from(entry.weight));
         let content = match (entry.kind.stamp(), entry) {
-            (Some(stamp), Entry { value: Some(value), shortcut, original: None, .. }) if hashed.is_whole() => {
+            (Some(stamp), Entry { value: Some(value), shortcut, original: None, .. }) if long_text.is_none() => {
                 Content::Plain { is_shortcut: shortcut.is_some(), value: shortcut.unwrap_or(value), stamp }
             }
-            (_, entry) => Content::Full(Box::new(Full { entry, key: SmallVec::from_slice(key.as_bytes()) })),
+            (_, entry) => Content::Full(Box::new(Full { entry, long_text: long_text.unwrap_or_default().into() })),
         };
         let slot = Self { label, content, fresh_until, ticket: Ticket::default(), uses: AtomicU8::new(0) };
         let own_bytes = PLACE_BYTES + slot.full().map_or(0, Full::bytes);
@@ -81,7 +82,8 @@ impl Slot {
 
     #[inline(always)]
     pub(super) fn holds(&self, key: Hashed<'_>) -> bool {
-        self.label == key.label && (key.is_whole() || self.full().is_some_and(|full| *full.key == *key.key.as_bytes()))
+        self.label == key.label
+            && key.long_text.is_none_or(|text| self.full().is_some_and(|full| *full.long_text == *text))
     }
 
     #[inline(always)]
@@ -156,7 +158,7 @@ impl Slot {
 
 impl Full {
     fn bytes(&self) -> usize {
-        let key_bytes = if self.key.spilled() { self.key.len() + BLOCK_BYTES } else { 0 };
+        let key_bytes = if self.long_text.spilled() { self.long_text.len() + BLOCK_BYTES } else { 0 };
         let original_bytes = self.entry.original.as_deref().map_or(0, |original| size_of_val(original) + BLOCK_BYTES);
         size_of::<Self>() + BLOCK_BYTES + key_bytes + original_bytes + self.entry.tags.len() * TAG_BYTES
     }

@@ -1,7 +1,7 @@
 //! What one shard of the local tier holds: entries within a capacity, and what guards their insertion.
 
 use foldhash::HashMap;
-use foldhash::quality::SeedableRandomState;
+use foldhash::fast::SeedableRandomState;
 
 use super::Entry;
 use super::index::Index;

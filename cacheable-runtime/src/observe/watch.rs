@@ -1,5 +1,6 @@
 //! The monitor: it samples traffic, raises the alarm, blocks floods and reports to `top`.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -147,11 +148,12 @@ impl Watch {
         self.monitor.is_some()
     }
 
-    #[inline]
-    pub fn saw_hit(&self, key: &Key) {
+    /// `key` is called for a sample of the hits only.
+    #[inline(always)]
+    pub fn saw_hit<K: Borrow<Key>>(&self, key: impl FnOnce() -> K) {
         // Drawn at random, since every n-th hit could be in step with the traffic.
         if self.is_on() && fastrand::u32(..).is_multiple_of(SAMPLE) {
-            self.sample(key);
+            self.sample(key().borrow());
         }
     }
 

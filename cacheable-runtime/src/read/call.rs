@@ -1,5 +1,6 @@
 //! What `#[cacheable]` calls, in the order that it does.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::marker::PhantomData;
@@ -11,23 +12,26 @@ use std::time::Duration;
 use serde::Serialize;
 use tracing::{Instrument, Span};
 
-use super::glance::{Glance, glance};
+use super::glance::{Glance, glance, glimpse};
 use super::slots::Slots;
 use super::{Found, Lookup};
 use crate::codec::{Stored, Typed, Value, ValueType};
 use crate::context::{Context, Target};
 use crate::error::Overloaded;
 use crate::key::{Key, text_of};
-
+use crate::local::Label;
 use crate::observe::Site;
 use crate::policy::Policy;
 use crate::rules::{Ruled, Rules};
 use crate::shape::{Form, Shape};
-
 use crate::subject::Subject;
 
 /// Method resolution finds its own `begin` if the value is an `Arc`, and otherwise the one inside.
-pub struct Reader<'a, F, T: 'static>(AnyReader<'a, F, T>);
+pub struct Reader<'a, F, T: 'static> {
+    any: AnyReader<'a, F, T>,
+    /// A second glimpse would only miss again.
+    has_glimpsed: Cell<bool>,
+}
 
 pub struct AnyReader<'a, F, T: 'static> {
     shape: Shape<F>,
@@ -88,7 +92,7 @@ impl<F: Form> Shape<F> {
     where
         F::Value: Value,
     {
-        Reader(AnyReader { shape: self, site, policy, typed: Typed::OF })
+        Reader { any: AnyReader { shape: self, site, policy, typed: Typed::OF }, has_glimpsed: Cell::new(false) }
     }
 }
 
@@ -96,9 +100,26 @@ impl<F: Form<Value = Arc<T>>, T: Send + Sync + 'static> Reader<'_, F, Arc<T>>
 where
     Arc<T>: Value,
 {
+    /// A local hit on the key that is `head` and then `number`, before that key is written.
+    #[inline(always)]
+    pub fn by_number(&self, target: Target<'_>, head: &str, number: Option<u64>) -> Option<F::Output> {
+        let label = Label::numbered(head, number?)?;
+        self.has_glimpsed.set(true);
+        self.glimpse(target, || Some(label))
+    }
+
     #[inline(always)]
     pub fn begin(&self, target: Target<'_>, key: &Key, tags: &[Key]) -> Begun<F::Output, Call<F, Arc<T>>> {
-        AnyReader { typed: Typed::WITH_SHORTCUT, ..self.0 }.begin(target, key, tags)
+        let may_be_plain = tags.is_empty() && !key.is_broken() && !self.has_glimpsed.get();
+        if may_be_plain && let Some(output) = self.glimpse(target, || Label::whole(key)) {
+            return Begun::Hit(output);
+        }
+        AnyReader { typed: Typed::WITH_SHORTCUT, ..self.any }.begin(target, key, tags)
+    }
+
+    #[inline(always)]
+    fn glimpse(&self, target: Target<'_>, label: impl FnOnce() -> Option<Label>) -> Option<F::Output> {
+        F::join(Some(glimpse(target, (self.site, self.policy, Typed::WITH_SHORTCUT), label)?))
     }
 }
 
@@ -106,11 +127,16 @@ impl<'a, F, T> Deref for Reader<'a, F, T> {
     type Target = AnyReader<'a, F, T>;
 
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.any
     }
 }
 
 impl<F: Form<Value = T>, T: Clone> AnyReader<'_, F, T> {
+    #[inline(always)]
+    pub fn by_number(&self, _: Target<'_>, _: &str, _: Option<u64>) -> Option<F::Output> {
+        None
+    }
+
     #[inline(always)]
     pub fn begin(&self, target: Target<'_>, key: &Key, tags: &[Key]) -> Begun<F::Output, Call<F, T>> {
         let &Self { shape, site, policy, typed } = self;

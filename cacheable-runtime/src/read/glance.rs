@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::codec::{Erased, Typed};
 use crate::context::{Context, Target};
 use crate::key::Key;
-use crate::local::{Kind, Offer, Stamp, is_short};
+use crate::local::{Kind, Label, Offer, Stamp};
 use crate::observe::{Count, Site};
 use crate::policy::Policy;
 use crate::state::State;
@@ -33,15 +33,6 @@ pub(super) fn glance<T: Clone + 'static, Output>(
     tags: &[Key],
     join: impl Fn(Option<T>) -> Option<Output>,
 ) -> Glance<Output> {
-    if let Some(restore) = typed.from_shortcut
-        && tags.is_empty()
-        && !policy.local.is_zero()
-        && policy.hot_ttl.is_zero()
-        && let Some(shortcut) = take_shortcut(target, site, key, Stamp::new(typed.erased.id, policy.version))
-        && let Some(output) = restore(shortcut).and_then(|value| join(Some(value)))
-    {
-        return Glance::Hit(output);
-    }
     let question = Question { site, policy, key, kind: Kind::new(typed.erased.id, policy.version, tags) };
     let mut output = None;
     let is_audited = offer_local(target, &question, &mut |offer| {
@@ -56,16 +47,31 @@ pub(super) fn glance<T: Clone + 'static, Output>(
 }
 
 /// The commonest hit, a plain copy of an `Arc`, in as few instructions as possible. All else, and a miss, is left to
-/// [`offer_local`].
+/// [`glance`].
+#[inline(always)]
+pub(super) fn glimpse<T>(
+    target: Target<'_>,
+    (site, policy, typed): (&'static Site, &Policy, &Typed<T>),
+    label: impl FnOnce() -> Option<Label>,
+) -> Option<T> {
+    let restore = typed.from_shortcut.filter(|_| !policy.local.is_zero() && policy.hot_ttl.is_zero())?;
+    let (Label([first, second, third]), stamp) = (label()?, Stamp::new(typed.erased.id, policy.version));
+    restore(take_shortcut(&target.resolve(None)?.state, site, stamp, first, second, third)?)
+}
+
+/// The label comes word by word, so that it travels in registers.
 #[inline(never)]
-fn take_shortcut(target: Target<'_>, site: &'static Site, key: &Key, stamp: Stamp) -> Option<Erased> {
-    let state = &target.resolve(None)?.state;
-    // A long key or an in-memory cache has no plain copy, so each hit would look twice.
-    if !is_short(key) || state.redis.is_none() {
-        return None;
-    }
-    let sought = state.local.seek(key);
-    if key.is_broken() || state.tuning.audit > 0.0 || Context::is_set() {
+fn take_shortcut(
+    state: &State,
+    site: &'static Site,
+    stamp: Stamp,
+    first: u64,
+    second: u64,
+    third: u64,
+) -> Option<Erased> {
+    let sought = state.local.seek_whole(Label([first, second, third]));
+    // An in-memory cache has no plain copy.
+    if state.redis.is_none() || state.tuning.audit > 0.0 || Context::is_set() {
         return None;
     }
     let count_hit = state.functions.of(site).counter(Count::InstantHits);
@@ -77,7 +83,7 @@ fn take_shortcut(target: Target<'_>, site: &'static Site, key: &Key, stamp: Stam
             Some(Erased::clone(shortcut))
         },
     )?;
-    state.watch.saw_hit(key);
+    state.watch.saw_hit(move || Label([first, second, third]).key());
     Some(shortcut)
 }
 

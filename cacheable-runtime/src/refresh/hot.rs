@@ -20,7 +20,7 @@ const RESERVE: Duration = Duration::from_secs(3);
 impl State {
     #[inline]
     pub(crate) fn saw_hit(self: &Arc<Self>, key: &Key, policy: &Policy) {
-        self.watch.saw_hit(key);
+        self.watch.saw_hit(|| key);
         if !policy.hot_ttl.is_zero() && fastrand::u32(..).is_multiple_of(SAMPLE) {
             self.sample_for_longer_life(key, policy.hot_ttl.min(LONGEST));
         }
