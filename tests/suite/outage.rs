@@ -32,6 +32,8 @@ run_on!([Single]:
     a_silent_connection_is_replaced,
     a_caller_that_blocks_its_thread_is_no_outage,
     flushed_scripts_change_nothing,
+    each_refusal_of_a_lone_caller_is_counted,
+    callers_that_come_and_go_lose_no_answer,
 );
 run_on!([Cluster]:
     one_dead_shard_does_not_stop_the_others,
@@ -250,6 +252,34 @@ async fn a_caller_that_blocks_its_thread_is_no_outage(stage: Stage) {
     };
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     assert_eq!(tokio::task::spawn_blocking(move || runtime().block_on(test)).await.unwrap(), 0);
+}
+
+async fn each_refusal_of_a_lone_caller_is_counted(stage: Stage) {
+    let app = stage.app().await;
+    stage.server().run::<()>("CONFIG SET maxmemory 1");
+    for id in 1..=30 {
+        let before = app.cache.stats().redis_errors;
+        assert_eq!(find(&app, id).await, Ok(Some(1)));
+        assert!(app.cache.stats().redis_errors > before, "call {id}");
+    }
+}
+
+/// The line keeps changing between a lone caller's own sending and the batches of the node's task.
+async fn callers_that_come_and_go_lose_no_answer(stage: Stage) {
+    let (app, mut random) = (stage.app().await, fastrand::Rng::with_seed(1));
+    for version in 2..300 {
+        let caller = |id| {
+            app.spawn(async move |app| {
+                update(&app, id, version).await;
+                [find(&app, id).await, find(&app, id).await]
+            })
+        };
+        for caller in (1..=random.u64(1..=3)).map(caller).collect::<Vec<_>>() {
+            assert_all(caller.await.unwrap().into(), Some(version));
+        }
+    }
+    let stats = app.cache.stats();
+    assert_eq!((stats.hits, stats.redis_errors, stats.outages), (stats.misses, 0, 0));
 }
 
 async fn flushed_scripts_change_nothing(stage: Stage) {

@@ -68,6 +68,12 @@ impl Batch {
         matches!(self.exchange, MaybeDone::Done(_))
     }
 
+    /// It has landed, and nothing in it failed.
+    pub fn has_only_values(&self) -> bool {
+        let is_value = |answer: &Value| !matches!(answer, Value::ServerError(_));
+        matches!(&self.exchange, MaybeDone::Done(Ok(answers)) if answers.iter().all(is_value))
+    }
+
     pub fn take_answers(&mut self) -> RedisResult<Vec<Outcome<Value>>> {
         let answers = Pin::new(&mut self.exchange).take_output().transpose()?.unwrap_or_default();
         let outcome = |(index, answer)| match (answer, self.recipients.commands.get(index)) {

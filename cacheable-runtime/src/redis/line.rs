@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ const WORTHWHILE_BATCH: usize = 64;
 /// The callers' side.
 pub(super) struct Line {
     /// `None` while the breaker is open.
-    queue: Mutex<Option<Queue>>,
+    queue: Arc<Mutex<Option<Queue>>>,
     has_work: Notify,
     has_enough_work: Notify,
     departure: Arc<Departure>,
@@ -33,9 +33,9 @@ pub(super) struct Line {
 #[derive(Default)]
 struct Queue {
     requests: VecDeque<Request>,
-    /// Set only while nothing is queued or in flight.
+    /// Set only while the node's task has nothing in flight.
     invitation: Option<Invitation>,
-    /// What was sent on the invitation, until the node's task takes it over.
+    /// What was sent on the invitation, until it is delivered or the node's task takes it over.
     sent: Option<Batch>,
 }
 
@@ -43,6 +43,12 @@ struct Queue {
 /// than Tokio keeps on a thread, and each call would wait for another thread to wake.
 struct Invitation {
     outlet: Outlet,
+    courier: Waker,
+}
+
+/// Woken when a lone caller's answers arrive, it delivers them on the spot. A failure is for the node's task.
+struct Courier {
+    queue: Weak<Mutex<Option<Queue>>>,
     task: Waker,
 }
 
@@ -78,7 +84,7 @@ pub(super) enum Event {
 impl Line {
     pub fn new() -> Self {
         Self {
-            queue: Mutex::new(Some(Queue::default())),
+            queue: Arc::new(Mutex::new(Some(Queue::default()))),
             has_work: Notify::new(),
             has_enough_work: Notify::new(),
             departure: Departure::new(),
@@ -92,16 +98,18 @@ impl Line {
         let before = queue.requests.len();
         queue.requests.extend(requests);
         let after = queue.requests.len();
-        if let Some(Invitation { outlet, task }) = queue.invitation.take()
+        if let Some(Invitation { outlet, courier }) = &queue.invitation
+            && before == 0
+            && queue.sent.is_none()
             && after <= MAX_BATCH
         {
             self.departure.expect();
             // Under the lock, so that no later request overtakes these.
-            let batch = queue.sent.insert(outlet.pack(queue.requests.drain(..).collect()));
-            let has_landed = batch.poll(&mut Context::from_waker(&task)).is_ready();
-            drop(guard);
-            if has_landed {
-                task.wake();
+            let batch = queue.sent.insert(outlet.clone().pack(queue.requests.drain(..).collect()));
+            if batch.poll(&mut Context::from_waker(courier)).is_ready() {
+                let courier = courier.clone();
+                drop(guard);
+                courier.wake();
             }
             return;
         }
@@ -122,6 +130,31 @@ impl Line {
 
     pub fn mend(&self) {
         self.queue.lock().get_or_insert_default();
+    }
+}
+
+impl Courier {
+    fn deliver(&self) -> Option<()> {
+        let queue = self.queue.upgrade()?;
+        let mut context = Context::from_waker(&self.task);
+        let has_succeeded = |batch: &mut Batch| batch.poll(&mut context).is_ready() && batch.has_only_values();
+        // A waker can be called from anywhere, so it waits for nothing.
+        let mut batch = queue.try_lock()?.as_mut()?.sent.take_if(has_succeeded)?;
+        let answers = batch.take_answers().ok()?;
+        batch.recipients.deliver(answers);
+        Some(())
+    }
+}
+
+impl Wake for Courier {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.deliver().is_none() {
+            self.task.wake_by_ref();
+        }
     }
 }
 
@@ -191,7 +224,8 @@ impl<'a> Dispatcher<'a> {
         {
             self.take_over(queue);
             if self.in_flight.is_empty() && queue.requests.is_empty() && !self.had_company {
-                queue.invitation = Some(Invitation { outlet: self.outlet.clone(), task: context.waker().clone() });
+                let courier = Courier { queue: Arc::downgrade(&self.line.queue), task: context.waker().clone() };
+                queue.invitation = Some(Invitation { outlet: self.outlet.clone(), courier: Arc::new(courier).into() });
             }
         }
         // The first poll of each sends it, so all get one, in order.
