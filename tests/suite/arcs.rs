@@ -27,6 +27,7 @@ run_on!([Single]:
     a_function_without_local_does_not_get_the_copy,
     hits_on_a_copy_keep_a_hot_key_alive,
     a_condition_and_a_cache_expression_run_once_a_call,
+    options_may_await_and_an_item_may_be_named_reader,
 );
 
 async fn select(app: &App, id: u64) -> Option<Arc<u32>> {
@@ -235,4 +236,20 @@ async fn a_condition_and_a_cache_expression_run_once_a_call(stage: Stage) {
         assert_eq!([computed(&app, id).await, conditional(&app, id).await], [1, 1].map(|value| Some(Arc::new(value))));
     }
     assert_eq!(RUNS.load(Ordering::Relaxed), 6);
+}
+
+async fn options_may_await_and_an_item_may_be_named_reader(stage: Stage) {
+    #[expect(non_camel_case_types, reason = "as a column of Diesel's is")]
+    struct reader;
+    #[cacheable(key = "user:<id>", local = "1h", cache = app.cache)]
+    async fn beside_item(app: &App, id: u64, _column: reader) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    #[cacheable(key = "user:<id>", condition = async { true }.await, cache = async { app }.await.cache)]
+    async fn awaiting(app: &App, id: u64) -> Option<Arc<u32>> {
+        select(app, id).await
+    }
+    let app = stage.app().await;
+    let first = beside_item(&app, 1, reader).await;
+    assert_eq!((app.spawn(async |app| awaiting(&app, 1).await).await.unwrap(), app.loads()), (first, 1));
 }

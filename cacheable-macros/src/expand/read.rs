@@ -51,17 +51,17 @@ impl Expansion<'_> {
             let begin = begin(reader);
             return hygienic!({ #begin });
         };
-        let (number, begin) = (self.keys.number(last), begin(hygienic!(reader)));
+        let (number, begin) = (self.keys.number(last), begin(hygienic!(__reader)));
         hygienic!({
-            let reader = #reader;
-            if let ::core::option::Option::Some(output) = reader.by_number(#target, #head, #number) {
+            let __reader = #reader;
+            if let ::core::option::Option::Some(output) = __reader.by_number(#target, #head, #number) {
                 return output;
             }
             #begin
         })
     }
 
-    /// `by_number` repeats the target, so that must run none of the user's code.
+    /// `by_number` repeats the target, so that must have no call in it.
     fn may_hit_by_number(&self) -> bool {
         let options = self.options;
         (options.setting("local").is_some() || options.base_policy.is_some())

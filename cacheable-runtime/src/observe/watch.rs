@@ -144,7 +144,7 @@ impl Watch {
     }
 
     #[inline]
-    pub fn is_on(&self) -> bool {
+    fn is_on(&self) -> bool {
         self.monitor.is_some()
     }
 

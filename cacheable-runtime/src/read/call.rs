@@ -1,12 +1,12 @@
 //! What `#[cacheable]` calls, in the order that it does.
 
-use std::cell::Cell;
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -29,8 +29,8 @@ use crate::subject::Subject;
 /// Method resolution finds its own `begin` if the value is an `Arc`, and otherwise the one inside.
 pub struct Reader<'a, F, T: 'static> {
     any: AnyReader<'a, F, T>,
-    /// A second glimpse would only miss again.
-    has_glimpsed: Cell<bool>,
+    /// A second glimpse would only miss again. It is no `Cell`, since an option's `.await` can hold the reader.
+    has_glimpsed: AtomicBool,
 }
 
 pub struct AnyReader<'a, F, T: 'static> {
@@ -92,7 +92,7 @@ impl<F: Form> Shape<F> {
     where
         F::Value: Value,
     {
-        Reader { any: AnyReader { shape: self, site, policy, typed: Typed::OF }, has_glimpsed: Cell::new(false) }
+        Reader { any: AnyReader { shape: self, site, policy, typed: Typed::OF }, has_glimpsed: AtomicBool::new(false) }
     }
 }
 
@@ -104,13 +104,13 @@ where
     #[inline(always)]
     pub fn by_number(&self, target: Target<'_>, head: &str, number: Option<u64>) -> Option<F::Output> {
         let label = Label::numbered(head, number?)?;
-        self.has_glimpsed.set(true);
+        self.has_glimpsed.store(true, Ordering::Relaxed);
         self.glimpse(target, || Some(label))
     }
 
     #[inline(always)]
     pub fn begin(&self, target: Target<'_>, key: &Key, tags: &[Key]) -> Begun<F::Output, Call<F, Arc<T>>> {
-        let may_be_plain = tags.is_empty() && !key.is_broken() && !self.has_glimpsed.get();
+        let may_be_plain = tags.is_empty() && !key.is_broken() && !self.has_glimpsed.load(Ordering::Relaxed);
         if may_be_plain && let Some(output) = self.glimpse(target, || Label::whole(key)) {
             return Begun::Hit(output);
         }
