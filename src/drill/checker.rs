@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 
 use super::LONGEST_LIFE;
-use super::history::{Event, Record};
+use super::history::{Event, Record, seconds};
 
 /// How far a local copy, or a process that is cut off, may lag.
 const LAG: u64 = 1_000_000_000;
@@ -147,7 +147,8 @@ pub fn judge(histories: &[Vec<Record>], losses: &[Range<u64>]) -> Verdict {
             ] {
                 if record.version < floor {
                     let (Record { row, version, .. }, late) = (record, (record.start - from) as f64 / 1e6);
-                    verdict.violate(|| format!("process {process} read version {version} of row {row}, {late:.2} ms after {whose} write of {floor}"));
+                    let at = seconds(record.start);
+                    verdict.violate(|| format!("at {at:.3} s, process {process} read version {version} of row {row}, {late:.2} ms after {whose} write of {floor}"));
                     break;
                 }
             }

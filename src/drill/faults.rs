@@ -121,6 +121,7 @@ impl<'a> Stage<'a> {
     }
 
     pub fn strike(&mut self, fault: Fault, random: &mut Rng) {
+        self.topology.wait_until_replicated();
         let primaries = self.topology.primaries();
         let (victim, worker) = (primaries[random.usize(..primaries.len())], random.usize(..self.workers.len()));
         let span = Duration::from_millis(random.u64(300..1400));

@@ -59,3 +59,8 @@ pub fn read(path: &Path) -> Vec<Record> {
     };
     std::fs::read(path).unwrap_or_default().chunks_exact(RECORD_BYTES as usize).map(record).collect()
 }
+
+/// A time as the drill prints it, by which a violation can be matched to a fault.
+pub fn seconds(time: u64) -> f64 {
+    time as f64 / 1e9
+}

@@ -67,7 +67,12 @@ pub fn run(plan: &Plan) -> Verdict {
             random.shuffle(&mut deck);
         }
         let Some(fault) = deck.pop() else { break };
-        eprintln!("fault {number} of {}: {fault:?}, after {} operations", plan.faults, stage.operations());
+        let at = history::seconds(history::now());
+        eprintln!(
+            "fault {number} of {}: {fault:?}, at {at:.3} s, after {} operations",
+            plan.faults,
+            stage.operations()
+        );
         stage.strike(fault, &mut random);
         struck.push(fault);
     }
