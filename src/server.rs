@@ -126,9 +126,13 @@ impl Server {
 
     /// How often a command has run, in scripts too.
     pub fn calls(&self, command: &str) -> u64 {
-        let statistics = self.info(&format!("cmdstat_{command}"));
-        statistics.split(['=', ',']).nth(1).and_then(|calls| calls.parse().ok()).unwrap_or(0)
+        calls_in(&self.info(&format!("cmdstat_{command}")))
     }
+}
+
+/// Reads one field of `INFO commandstats`.
+pub fn calls_in(statistics: &str) -> u64 {
+    statistics.split(['=', ',']).nth(1).and_then(|calls| calls.parse().ok()).unwrap_or(0)
 }
 
 fn spawn(folder: &Path, is_sentinel: bool) -> Process {

@@ -121,20 +121,14 @@ impl Topology {
         wait_for("the servers to agree", || is_settled().then_some(()));
     }
 
-    /// Waits until each replica has what its primary has now. After a full sync it reports its link as up, yet can
-    /// get no writes for another second.
-    pub fn wait_until_replicated(&self) {
-        let offset = |server: &Server| server.info("master_repl_offset").parse::<u64>().ok();
-        for primary in self.primaries().into_iter().map(|index| &self.servers[index]) {
-            let (port, written) = (primary.port().to_string(), offset(primary));
-            let is_behind = |server: &Server| server.info("master_port") == port && offset(server) < written;
-            wait_for("the replicas to catch up", || (!self.servers.iter().any(is_behind)).then_some(()));
-        }
-    }
-
     /// Indices into `servers`.
     pub fn primaries(&self) -> Vec<usize> {
         (0..self.servers.len()).filter(|&index| self.servers[index].info("role") == "master").collect()
+    }
+
+    pub fn replica_of(&self, primary: usize) -> usize {
+        let port = self.servers[primary].port().to_string();
+        wait_for("a replica", || self.servers.iter().position(|server| server.info("master_port") == port))
     }
 
     /// The primary that holds a Redis key.

@@ -9,6 +9,7 @@ use cacheable_runtime::Stats;
 use fastrand::Rng;
 
 use super::history::{RECORD_BYTES, now};
+use super::witness::Witness;
 use super::workload::ROWS;
 use super::{LEASE, Part, Plan};
 use crate::process::Process;
@@ -17,10 +18,7 @@ use crate::topology::{Kind, Topology, humanly};
 use crate::wait_for;
 use crate::worker::{self, Order};
 
-/// How far behind a replica may be when its primary dies.
-const REPLICATION_LAG: u64 = 500_000_000;
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Fault {
     FreezeRedis,
     RestartEmpty,
@@ -36,6 +34,7 @@ pub enum Fault {
     KillProcess,
     PauseProcess,
     KillPrimary,
+    KillPrimaryAheadOfReplica,
     SwitchPrimary,
     Reshard,
 }
@@ -47,8 +46,8 @@ impl Fault {
             Kind::Memory => return Vec::new(),
             // Cluster nodes and sentinels give out the servers' own addresses, so only a single server has proxies.
             Kind::Single => &[RestartEmpty, RestartWithOldData, Disconnect, Delay, Swallow, SwallowSubscriber],
-            Kind::Sentinel => &[KillPrimary, SwitchPrimary],
-            Kind::Cluster => &[KillPrimary, SwitchPrimary, Reshard],
+            Kind::Sentinel => &[KillPrimary, KillPrimaryAheadOfReplica, SwitchPrimary],
+            Kind::Cluster => &[KillPrimary, KillPrimaryAheadOfReplica, SwitchPrimary, Reshard],
         };
         [&[FreezeRedis, OutOfMemory, EvictKeys, FlushScripts, KillConnections, KillProcess, PauseProcess], particular]
             .concat()
@@ -63,7 +62,9 @@ pub struct Stage<'a> {
     proxies: Vec<Proxy>,
     topology: Topology,
     histories: Vec<PathBuf>,
+    /// Those of restarts. The witness finds those of failovers.
     losses: Vec<Range<u64>>,
+    witness: Witness,
     opened_at: Instant,
 }
 
@@ -79,6 +80,7 @@ impl<'a> Stage<'a> {
             folder,
             workers: Vec::new(),
             proxies,
+            witness: Witness::of(&topology.servers),
             topology,
             histories: Vec::new(),
             losses: Vec::new(),
@@ -117,16 +119,15 @@ impl<'a> Stage<'a> {
 
     pub fn close(mut self) -> (Vec<PathBuf>, Vec<Range<u64>>) {
         self.workers.clear();
+        self.losses.extend(self.witness.losses());
         (self.histories, self.losses)
     }
 
     pub fn strike(&mut self, fault: Fault, random: &mut Rng) {
-        self.topology.wait_until_replicated();
         let primaries = self.topology.primaries();
         let (victim, worker) = (primaries[random.usize(..primaries.len())], random.usize(..self.workers.len()));
         let span = Duration::from_millis(random.u64(300..1400));
         let server = &mut self.topology.servers[victim];
-        let started = now();
         match fault {
             Fault::FreezeRedis => {
                 server.process.freeze();
@@ -141,6 +142,7 @@ impl<'a> Stage<'a> {
                 server.restart();
             }
             Fault::RestartWithOldData => {
+                let started = now();
                 server.run::<()>("SAVE");
                 sleep(span / 10);
                 server.process.kill();
@@ -183,11 +185,17 @@ impl<'a> Stage<'a> {
                 sleep(LEASE + span);
                 self.workers[worker].thaw();
             }
-            Fault::KillPrimary => {
-                server.process.kill();
-                wait_for("a failover", || (self.topology.primaries().len() == primaries.len()).then_some(()));
-                self.wait_until_recovered();
-                self.topology.servers[victim].restart();
+            Fault::KillPrimary => self.kill_primary(victim),
+            Fault::KillPrimaryAheadOfReplica => {
+                let replica = self.topology.replica_of(victim);
+                // With a password that its primary does not know, it cannot connect again.
+                self.topology.servers[replica].run::<()>("CONFIG SET masterauth wrong");
+                self.topology.servers[replica].run::<()>("CLIENT KILL TYPE master");
+                sleep(span);
+                self.kill_primary(victim);
+                self.topology.servers[replica].run::<()>("CONFIG SET masterauth ");
+                // A sentinel saves the settings of the replica that it promotes.
+                self.topology.servers[replica].run::<()>("CONFIG REWRITE");
             }
             Fault::SwitchPrimary => self.switch_primary(&primaries),
             Fault::Reshard => {
@@ -200,11 +208,6 @@ impl<'a> Stage<'a> {
         }
         self.topology.wait_until_settled();
         self.wait_until_recovered();
-        // Whatever was meant, a change of primaries is a failover, and that can lose writes.
-        if self.topology.primaries() != primaries {
-            let end = if matches!(fault, Fault::KillPrimary) { started + REPLICATION_LAG } else { now() };
-            self.losses.push(started - REPLICATION_LAG..end);
-        }
         sleep(Duration::from_millis(random.u64(200..700)));
     }
 
@@ -217,6 +220,15 @@ impl<'a> Stage<'a> {
         }
         sleep(span);
         proxy.set(Mode::Pass);
+    }
+
+    /// Brings it back once its replica has taken over.
+    fn kill_primary(&mut self, victim: usize) {
+        let count = self.topology.primaries().len();
+        self.topology.servers[victim].process.kill();
+        wait_for("a failover", || (self.topology.primaries().len() == count).then_some(()));
+        self.wait_until_recovered();
+        self.topology.servers[victim].restart();
     }
 
     /// A failover on request, in which the old primary lives on.

@@ -4,6 +4,7 @@
 mod checker;
 mod faults;
 mod history;
+mod witness;
 mod workload;
 
 use std::path::PathBuf;
@@ -15,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 pub use self::checker::Verdict;
-use self::faults::{Fault, Stage};
+pub use self::faults::Fault;
+use self::faults::Stage;
 pub use self::workload::play;
 use crate::topology::Kind;
 use crate::worker::Order;
@@ -39,6 +41,9 @@ pub struct Plan {
     /// Faults to inject. Each kind that the topology allows comes once before any comes again.
     #[arg(long, default_value_t = 12)]
     pub faults: usize,
+    /// Only these kinds of fault, where the topology allows them.
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub only: Vec<Fault>,
     /// Goes on after the last fault until there have been this many operations.
     #[arg(long, default_value_t = 20_000)]
     pub operations: u64,
@@ -64,6 +69,7 @@ pub fn run(plan: &Plan) -> Verdict {
     for number in 1..=plan.faults {
         if deck.is_empty() {
             deck = Fault::possible_on(plan.topology);
+            deck.retain(|fault| plan.only.is_empty() || plan.only.contains(fault));
             random.shuffle(&mut deck);
         }
         let Some(fault) = deck.pop() else { break };
@@ -87,6 +93,13 @@ pub fn run(plan: &Plan) -> Verdict {
     }
     let stats: Vec<Stats> = stage.workers.iter_mut().map(|worker| worker.ask(&Order::Stats)).collect();
     let (histories, losses) = stage.close();
+    for loss in &losses {
+        eprintln!(
+            "writes may be lost from {:.3} s to {:.3} s",
+            history::seconds(loss.start),
+            history::seconds(loss.end)
+        );
+    }
     let mut verdict = checker::judge(&histories.iter().map(|path| history::read(path)).collect::<Vec<_>>(), &losses);
     verdict.faults = struck.len();
     verdict.hit_rate = stats.iter().map(|stats| stats.hit_rate()).sum::<f64>() / stats.len() as f64;
