@@ -22,6 +22,7 @@ mod monitor;
 mod outage;
 mod overload;
 mod processes;
+mod scopes;
 mod settings;
 mod signatures;
 mod tags;

@@ -18,11 +18,11 @@ use super::{Expansion, at, hygienic};
 use crate::tokens;
 
 impl Expansion<'_> {
-    /// Binds `body`.
+    /// Binds `__body`.
     pub(super) fn owned_body(&self) -> TokenStream {
         let (mut copies, mut borrows) = (TokenStream::new(), TokenStream::new());
         let mut copy = |cfgs: &[syn::Attribute], from: &Ident, to: &Ident, ty: TokenStream| {
-            let owned = Ident::new(&format!("owned_{}", from.unraw()), Span::mixed_site());
+            let owned = Ident::new(&format!("__owned_{}", from.unraw()), Span::mixed_site());
             copies.extend(quote_spanned! {at(from.span())=>
                 #(#cfgs)* let #owned = <#ty as ::std::borrow::ToOwned>::to_owned(#from);
             });
@@ -33,6 +33,7 @@ impl Expansion<'_> {
             && tokens::find(&body, "self").is_some()
             && let Some(ty) = borrowed_receiver(&receiver.kind)
         {
+            // No `__`, since a macro in the body may print this name, as `tracing::info!(self.id)` does.
             let this = Ident::new("this", Span::mixed_site());
             copy(&[], &Ident::new("self", receiver.self_token.span), &this, ty);
             body = tokens::rename_self(body, &this);
@@ -47,7 +48,7 @@ impl Expansion<'_> {
             }
         }
         let future = self.future(&borrows, body);
-        hygienic!(#copies let body = #future;)
+        hygienic!(#copies let __body = #future;)
     }
 
     /// Searches the body's text, since a format string can name a variable too.

@@ -17,8 +17,8 @@ pub(super) struct Keys<'a> {
     /// string lacks.
     names: Vec<Ident>,
     key: Option<&'a Template>,
-    /// A function imports the hidden module under a short name, to keep its expansion readable.
-    is_imported: bool,
+    /// A function has a `<result>`, and imports the hidden module under a short name to keep its expansion readable.
+    is_in_function: bool,
 }
 
 /// `key!("user:<id>")`, or `key!("user:<id>", crate = path)`.
@@ -33,7 +33,8 @@ pub(crate) fn key_macro(input: TokenStream) -> Result<TokenStream> {
         } else if !input.is_empty() {
             return Err(input.error("name variables inside the template, like `key!(\"user:<id>\")`"));
         }
-        let keys = Keys { runtime: runtime_path(runtime.as_ref()), names: Vec::new(), key: None, is_imported: false };
+        let keys =
+            Keys { runtime: runtime_path(runtime.as_ref()), names: Vec::new(), key: None, is_in_function: false };
         Ok(keys.build(&template))
     };
     parser.parse2(input)
@@ -48,40 +49,39 @@ impl<'a> Keys<'a> {
         let item = options.each.iter().map(|each| each.item.clone());
         let arguments = function.arguments.iter().map(|argument| argument.name.clone());
         let receiver = function.signature.receiver().map(|receiver| Ident::new("self", receiver.self_token.span));
-        let result = Ident::new("result", Span::mixed_site());
         Self {
             runtime: runtime_path(options.runtime.as_ref()),
-            names: item.chain(arguments).chain(receiver).chain([result]).collect(),
+            names: item.chain(arguments).chain(receiver).collect(),
             key: options.keys.first(),
-            is_imported: true,
+            is_in_function: true,
         }
     }
 
     /// The runtime's hidden module, at `span` so that errors point there.
     pub fn private(&self, span: Span) -> TokenStream {
         let runtime = &self.runtime;
-        if self.is_imported { quote_spanned!(at(span)=> __rt) } else { quote!(#runtime::__private) }
+        if self.is_in_function { quote_spanned!(at(span)=> __rt) } else { quote!(#runtime::__private) }
     }
 
     pub fn build(&self, template: &Template) -> TokenStream {
         self.build_with(template, |placeholder| self.write(placeholder))
     }
 
-    /// Builds a key, with `write` giving the statement that appends a placeholder to `key`.
+    /// Builds a key, with `write` giving the statement that appends a placeholder to `__key`.
     pub fn build_with(&self, template: &Template, write: impl FnMut(&Placeholder) -> TokenStream) -> TokenStream {
         let statements = self.statements(template, write);
-        hygienic!({ #statements key.finish() })
+        hygienic!({ #statements __key.finish() })
     }
 
-    /// Binds `key` to a builder that holds the whole text.
+    /// Binds `__key` to a builder that holds the whole text.
     pub fn statements(&self, template: &Template, mut write: impl FnMut(&Placeholder) -> TokenStream) -> TokenStream {
         let private = self.private(Span::call_site());
         let steps = template.segments.iter().map(|segment| match segment {
-            Segment::Text(text) => hygienic!(key.literal(#text);),
+            Segment::Text(text) => hygienic!(__key.literal(#text);),
             Segment::Placeholder(placeholder) => write(placeholder),
         });
         hygienic! {
-            let mut key = #private::KeyBuilder::new();
+            let mut __key = #private::KeyBuilder::new();
             #(#steps)*
         }
     }
@@ -89,9 +89,9 @@ impl<'a> Keys<'a> {
     pub fn write(&self, placeholder: &Placeholder) -> TokenStream {
         let (private, value) = (self.private(placeholder.span), self.value(placeholder));
         if placeholder.hashed {
-            quote_spanned!(at(placeholder.span)=> key.hash(&#value);)
+            quote_spanned!(at(placeholder.span)=> __key.hash(&#value);)
         } else {
-            quote_spanned!(at(placeholder.span)=> #private::part(&#value).write(&mut key);)
+            quote_spanned!(at(placeholder.span)=> #private::part(&#value).write(&mut __key);)
         }
     }
 
@@ -112,7 +112,9 @@ impl<'a> Keys<'a> {
     fn value(&self, placeholder: &Placeholder) -> TokenStream {
         let Placeholder { root, constant, fields, span, .. } = placeholder;
         let bound = self.names.iter().find(|name| constant.is_empty() && name.unraw() == root);
-        let mut root = bound.cloned().or_else(|| identifier(root, *span));
+        let is_result = self.is_in_function && constant.is_empty() && root == "result";
+        let result = is_result.then(|| Ident::new("__result", Span::mixed_site()));
+        let mut root = bound.cloned().or(result).or_else(|| identifier(root, *span));
         if let Some(root) = &mut root {
             root.set_span(root.span().located_at(*span));
         }

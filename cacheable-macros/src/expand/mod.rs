@@ -20,7 +20,8 @@ use crate::duration::Jitter;
 use crate::options::{Attribute, Options, Setting};
 use crate::signature::Function;
 
-/// `quote!` whose locals the user's code can neither see nor shadow.
+/// `quote!` whose locals the user's code can neither see nor shadow. Their names start with `__`, since hygiene does
+/// not hide the user's unit structs and constants, such as Diesel's columns, from a `let`.
 macro_rules! hygienic {
     ($($tokens:tt)*) => { quote::quote_spanned!(proc_macro2::Span::mixed_site()=> $($tokens)*) };
 }
@@ -66,13 +67,13 @@ impl Expansion<'_> {
         self.keys.private(span)
     }
 
-    /// Binds `shape`, which knows whether the function returns a `Result` or an `Option`.
+    /// Binds `__shape`, which knows whether the function returns a `Result` or an `Option`.
     fn shape(&self) -> TokenStream {
         let (private, output) = (self.private(Span::call_site()), &self.function.output);
-        hygienic!(let shape = #private::probe::<#output>().shape();)
+        hygienic!(let __shape = #private::probe::<#output>().shape();)
     }
 
-    /// Binds `site`, the function's identity, and `policy`, its options.
+    /// Binds `__site`, the function's identity, and `__policy`, its options.
     fn constants(&self) -> TokenStream {
         let private = self.private(Span::call_site());
         let base = self.options.base_policy.as_ref().map_or_else(|| quote!(#private::Policy::new()), operand);
@@ -98,11 +99,11 @@ impl Expansion<'_> {
         });
         let max_loads = self.options.max_loads.map(|limit| quote!(.max_loads(#limit)));
         hygienic! {
-            let site = {
+            let __site = {
                 static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads;
                 &SITE
             };
-            let policy = &const { #base #(#settings)* };
+            let __policy = &const { #base #(#settings)* };
         }
     }
 
@@ -110,9 +111,11 @@ impl Expansion<'_> {
     fn target(&self) -> TokenStream {
         let private = self.private(Span::call_site());
         let cache = match &self.options.cache {
+            Some(cache) if is_operand(cache) => quote!(#private::Target::Explicit(&#cache)),
             Some(cache) => {
                 let cache = operand(cache);
-                quote!(#private::Target::Explicit(&#cache))
+                // Under a plain `&`, the arms of an `if`, a `match` or an `.await` would have to give an owned cache.
+                hygienic!(#private::Target::Explicit(&*&#cache))
             }
             None => quote!(#private::Target::Current),
         };
@@ -145,24 +148,30 @@ impl Expansion<'_> {
         body.set_span(Span::call_site().located_at(self.function.body_span));
         hygienic! {
             async move {
-                if let ::core::option::Option::Some(output) = shape.no_output() { return output; }
+                if let ::core::option::Option::Some(__output) = __shape.no_output() { return __output; }
                 #prelude
                 #body
             }
         }
     }
 
-    /// Binds `body`. Pinned here, it is not copied into each future that it passes through.
+    /// Binds `__body`. Pinned here, it is not copied into each future that it passes through.
     fn pinned_body(&self) -> TokenStream {
         let future = self.future(&TokenStream::new(), self.function.body.clone());
-        hygienic!(let body = ::core::pin::pin!(#future);)
+        hygienic!(let __body = ::core::pin::pin!(#future);)
     }
 }
 
-/// An expression that can follow `&` or precede `.`.
+/// Whether the expression can follow `&` or precede `.`.
+fn is_operand(expression: &Expr) -> bool {
+    matches!(expression, Expr::Path(_) | Expr::Field(_) | Expr::Call(_) | Expr::MethodCall(_))
+}
+
+/// The expression, in parentheses where it needs them.
 fn operand(expression: &Expr) -> TokenStream {
-    match expression {
-        Expr::Path(_) | Expr::Field(_) | Expr::Call(_) | Expr::MethodCall(_) => expression.to_token_stream(),
-        _ => quote_spanned!(at(expression.span())=> (#expression)),
+    if is_operand(expression) {
+        expression.to_token_stream()
+    } else {
+        quote_spanned!(at(expression.span())=> (#expression))
     }
 }

@@ -13,20 +13,20 @@ impl Expansion<'_> {
         let (constants, shape, begin) = (self.constants(), self.shape(), self.begin());
         let (argument_checks, option_checks) = (self.argument_checks(), self.option_checks());
         let extras = self.extras();
-        let (permit, rules) = (self.permit(&hygienic!(call #extras)), self.value_rules());
+        let (permit, rules) = (self.permit(&hygienic!(__call #extras)), self.value_rules());
         let load = if self.options.background.is_some() {
             let body = self.owned_body();
-            hygienic!(#body permit #rules.load_or_spawn(body).await)
+            hygienic!(#body __permit #rules.load_or_spawn(__body).await)
         } else {
             let body = self.pinned_body();
-            hygienic!(#body permit #rules.load(body).await)
+            hygienic!(#body __permit #rules.load(__body).await)
         };
         hygienic! {
             #constants
             #shape
             #argument_checks
             #option_checks
-            let call = #begin;
+            let __call = #begin;
             #permit
             #load
         }
@@ -37,13 +37,13 @@ impl Expansion<'_> {
         let (private, template) = (self.private(Span::call_site()), &self.options.keys[0]);
         let key = self.keys.statements(template, |placeholder| self.keys.write(placeholder));
         let (target, tags) = (self.target(), self.tags());
-        let reader = quote_spanned!(self.output_span()=> shape.reader(site, policy));
+        let reader = quote_spanned!(self.output_span()=> __shape.reader(__site, __policy));
         let begin = |reader: TokenStream| {
             hygienic! {
                 #key
-                match #reader.begin(#target, key.finish_in_place(), &#tags) {
-                    #private::Begun::Hit(output) => return output,
-                    #private::Begun::Miss(call) => call,
+                match #reader.begin(#target, __key.finish_in_place(), &#tags) {
+                    #private::Begun::Hit(__output) => return __output,
+                    #private::Begun::Miss(__call) => __call,
                 }
             }
         };
@@ -54,8 +54,8 @@ impl Expansion<'_> {
         let (number, begin) = (self.keys.number(last), begin(hygienic!(__reader)));
         hygienic!({
             let __reader = #reader;
-            if let ::core::option::Option::Some(output) = __reader.by_number(#target, #head, #number) {
-                return output;
+            if let ::core::option::Option::Some(__output) = __reader.by_number(#target, #head, #number) {
+                return __output;
             }
             #begin
         })
@@ -75,8 +75,8 @@ impl Expansion<'_> {
         let (item, list) = (&each.item, &each.list);
         let (constants, shape, target) = (self.constants(), self.shape(), self.target());
         let (key, tags, extras) = (self.keys.build(&self.options.keys[0]), self.tags(), self.extras());
-        let begin = quote_spanned!(self.output_span()=> shape.batch(site, policy, #target));
-        let (argument_checks, permit) = (self.argument_checks(), self.permit(&hygienic!(batch)));
+        let begin = quote_spanned!(self.output_span()=> __shape.batch(__site, __policy, #target));
+        let (argument_checks, permit) = (self.argument_checks(), self.permit(&hygienic!(__batch)));
         let (rules, body) = (self.value_rules(), self.pinned_body());
         let argument = self.function.argument(&list.unraw().to_string());
         let narrow = match argument.and_then(|list| list.ty.as_ref()) {
@@ -88,11 +88,11 @@ impl Expansion<'_> {
                 let mutability = &reference.mutability;
                 let target = &reference.elem;
                 hygienic! {
-                    let #mutability missing: #owned = permit.missing();
-                    let missing: &#mutability #target = &#mutability missing;
+                    let #mutability __missing: #owned = __permit.missing();
+                    let __missing: &#mutability #target = &#mutability __missing;
                 }
             }
-            owned => hygienic!(let missing: #owned = permit.missing();),
+            owned => hygienic!(let __missing: #owned = __permit.missing();),
         };
         // Assigning keeps a `mut` in the signature in use, where shadowing would not.
         let rebind = (!argument.is_some_and(|list| list.is_mutable && !matches!(list.ty, Some(Type::Reference(_)))))
@@ -101,30 +101,30 @@ impl Expansion<'_> {
             #constants
             #shape
             #argument_checks
-            let mut batch = #begin;
-            batch.allow_shortcuts();
+            let mut __batch = #begin;
+            __batch.allow_shortcuts();
             for #item in #list.iter() {
-                batch.want(#item, &#key, &#tags) #extras;
+                __batch.want(#item, &#key, &#tags) #extras;
             }
             #permit
             #narrow
-            #rebind #list = missing;
+            #rebind #list = __missing;
             #body
-            permit #rules.load(body).await
+            __permit #rules.load(__body).await
         }
     }
 
-    /// Returns the answer if the cache has one, and otherwise binds `permit`.
+    /// Returns the answer if the cache has one, and otherwise binds `__permit`.
     fn permit(&self, call: &TokenStream) -> TokenStream {
         let private = self.private(Span::call_site());
         let sheds = self.options.on_overload.is_some().then(|| quote!(.shedding()));
         let shed = self.options.on_overload.as_ref().map(
-            |handler| hygienic!(#private::Looked::Shed(overloaded) => return shape.overloaded(overloaded, #handler),),
+            |handler| hygienic!(#private::Looked::Shed(__overloaded) => return __shape.overloaded(__overloaded, #handler),),
         );
         hygienic! {
-            let permit = match #call #sheds.lookup().await {
-                #private::Looked::Answer(output) => return output,
-                #private::Looked::Load(permit) => permit,
+            let __permit = match #call #sheds.lookup().await {
+                #private::Looked::Answer(__output) => return __output,
+                #private::Looked::Load(__permit) => __permit,
                 #shed
             };
         }
@@ -158,7 +158,7 @@ impl Expansion<'_> {
         let null_ttl = self.options.setting("null_ttl").map(|(name, _)| name.span());
         let filter = self.options.filter.as_ref().map(|filter| filter.name.span());
         let span = null_ttl.or(filter).into_iter();
-        span.map(|span| quote_spanned!(at(span)=> shape.returns_option();)).collect()
+        span.map(|span| quote_spanned!(at(span)=> __shape.returns_option();)).collect()
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Expansion, at, hygienic};
 use crate::template::Template;
 use crate::tokens;
 
-/// Statements that record changes in `changes`: before the body, and once its result is known.
+/// Statements that record changes in `__changes`: before the body, and once its result is known.
 #[derive(Default)]
 struct Changes {
     before: TokenStream,
@@ -18,9 +18,9 @@ struct Changes {
 impl Expansion<'_> {
     pub(super) fn put(&self) -> TokenStream {
         let (constants, key, tags) = (self.constants(), self.keys.build(&self.options.keys[0]), self.tags());
-        let put = quote_spanned!(self.output_span()=> shape.put(site, policy, #key, &#tags));
+        let put = quote_spanned!(self.output_span()=> __shape.put(__site, __policy, #key, &#tags));
         let rules = self.value_rules();
-        let write = self.write(Changes::default(), &hygienic!(let put = #put #rules;), &hygienic!(put));
+        let write = self.write(Changes::default(), &hygienic!(let __put = #put #rules;), &hygienic!(__put));
         hygienic!(#constants #write)
     }
 
@@ -31,14 +31,14 @@ impl Expansion<'_> {
             for template in templates {
                 if self.uses_result(template) {
                     let key = self.key_from_result(template, &mut changes.before, &mut fragments);
-                    changes.after.extend(hygienic!(changes.#method(#key);));
+                    changes.after.extend(hygienic!(__changes.#method(#key);));
                 } else {
                     let key = self.keys.build(template);
-                    changes.before.extend(hygienic!(changes.#method(#key);));
+                    changes.before.extend(hygienic!(__changes.#method(#key);));
                 }
             }
         }
-        self.write(changes, &TokenStream::new(), &hygienic!(shape))
+        self.write(changes, &TokenStream::new(), &hygienic!(__shape))
     }
 
     fn write(&self, mut changes: Changes, prepare: &TokenStream, runner: &TokenStream) -> TokenStream {
@@ -46,15 +46,16 @@ impl Expansion<'_> {
         let Changes { before, after } = changes;
         let (private, shape, target) = (self.private(Span::call_site()), self.shape(), self.target());
         let mutable = (!before.is_empty()).then(|| quote!(mut));
-        let with_result = if after.is_empty() { quote!(|_, _| ()) } else { hygienic!(|result, changes| { #after }) };
+        let with_result =
+            if after.is_empty() { quote!(|_, _| ()) } else { hygienic!(|__result, __changes| { #after }) };
         let body = self.pinned_body();
         hygienic! {
             #shape
-            let #mutable changes = #private::Changes::new(#target);
+            let #mutable __changes = #private::Changes::new(#target);
             #before
             #prepare
             #body
-            #runner.write(changes, body, #with_result).await
+            #runner.write(__changes, __body, #with_result).await
         }
     }
 
@@ -71,20 +72,23 @@ impl Expansion<'_> {
                 return write;
             }
             *fragments += 1;
-            let fragment = Ident::new(&format!("fragment_{fragments}"), Span::mixed_site());
-            before.extend(hygienic!(let #fragment = { let mut key = #private::KeyBuilder::new(); #write key };));
-            hygienic!(key.append(&#fragment);)
+            let fragment = Ident::new(&format!("__fragment_{fragments}"), Span::mixed_site());
+            before.extend(hygienic!(let #fragment = { let mut __key = #private::KeyBuilder::new(); #write __key };));
+            hygienic!(__key.append(&#fragment);)
         })
     }
 
     fn admit(&self, changes: &mut Changes) {
         let Some(admit) = &self.options.admit else { return };
         let (name, member) = (&admit.name, self.keys.argument(admit));
-        let record = quote_spanned!(at(name.span())=> changes.admit(#name, &#member););
-        match tokens::find(&member, "result").filter(|_| self.function.argument("result").is_none()) {
+        let record = quote_spanned!(at(name.span())=> __changes.admit(#name, &#member););
+        if admit.argument.is_none() && self.options.keys.first().is_some_and(|key| self.uses_result(key)) {
+            return changes.after.extend(record);
+        }
+        let argument = admit.argument.as_ref().filter(|_| self.function.argument("result").is_none());
+        match argument.and_then(|argument| tokens::find(argument, "result")) {
             // The user's `result` has its own hygiene, so it is bound to ours.
-            Some(result) if admit.argument.is_some() => changes.after.extend(hygienic!(let #result = result; #record)),
-            Some(_) => changes.after.extend(record),
+            Some(result) => changes.after.extend(hygienic!(let #result = __result; #record)),
             None => changes.before.extend(record),
         }
     }
