@@ -34,6 +34,7 @@ run_on!([Single]:
     flushed_scripts_change_nothing,
     each_refusal_of_a_lone_caller_is_counted,
     callers_that_come_and_go_lose_no_answer,
+    a_stand_in_reaches_no_call_that_has_redis_again,
 );
 run_on!([Cluster]:
     one_dead_shard_does_not_stop_the_others,
@@ -383,4 +384,39 @@ async fn a_clear_during_a_slots_move_is_owed_until_it_ends(stage: Stage) {
     });
     until_recovered(&writer).await;
     assert_eq!(find(&reader, 1).await, Ok(Some(2)));
+}
+
+async fn a_stand_in_reaches_no_call_that_has_redis_again(stage: Stage) {
+    // The filter stops a call after it has taken the lead, and before it looks for a stand-in.
+    let (release, gate) = std::sync::mpsc::channel::<()>();
+    let (gate, (arrive, mut arrived)) = (Mutex::new(gate), tokio::sync::watch::channel(()));
+    let filter = Filter::custom("users", move |_| {
+        arrive.send_replace(());
+        tokio::task::block_in_place(|| gate.lock().recv().is_err())
+    });
+    let ((app, proxy), writer) = (stage.proxied_app(|builder| builder.filter(filter)).await, stage.app().await);
+    proxy.disconnect();
+    until_degraded(&app).await;
+
+    // It waits for a load that is given up, and meanwhile another call leaves a stand-in.
+    let (_hold, given_up) = app.held(async |app| find(&app, 1).await).await;
+    let owned = app.clone();
+    let mut leader = async move { filtered(&owned, 1).await }.boxed();
+    assert_eq!((&mut leader).now_or_never(), None);
+    given_up.abort();
+    assert_eq!(find(&app, 1).await, Ok(Some(1)));
+    let leader = tokio::spawn(leader);
+    arrived.changed().await.unwrap();
+
+    // A new subscription would drop the stand-in.
+    proxy.set(Mode::SwallowSubscribers);
+    until("Redis is back", async || !app.cache.stats().is_degraded).await;
+    update(&writer, 1, 2).await;
+    let mut follower = find(&app, 1).boxed();
+    let early = (&mut follower).now_or_never();
+    find(&app, 2).await.unwrap();
+    let early = early.or_else(|| (&mut follower).now_or_never());
+    drop(release);
+    assert!(leader.await.unwrap().is_ok());
+    assert_eq!(if let Some(answer) = early { answer } else { follower.await }, Ok(Some(2)));
 }

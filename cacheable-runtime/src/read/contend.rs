@@ -148,7 +148,9 @@ impl Lookup {
         if let Some(fresh) = self.find_in_local() {
             drop(claim);
             self.count_hit(Some(Count::Local));
-            self.share(&fresh.value, asked_at, fresh.until);
+            // A stand-in misses other processes' evictions, so it is not known to be current.
+            let current_at = if state.redis.is_some() { Tick::default() } else { asked_at };
+            self.share(&fresh.value, current_at, fresh.until);
             return Step::Answer(fresh.value);
         }
         if self.can_serve_old() {
