@@ -23,6 +23,7 @@ mod outage;
 mod overload;
 mod processes;
 mod scopes;
+mod sentinels;
 mod settings;
 mod signatures;
 mod tags;

@@ -1,12 +1,11 @@
-//! Finding the primaries of a Cluster or a Sentinel set, and noticing when they change.
+//! Finding the primaries of a Cluster, and noticing when they change.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use redis::aio::MultiplexedConnection;
-use redis::{ConnectionInfo, Value};
+use redis::Value;
 use tokio::time::{sleep, timeout};
 
 use super::dial::Obstacle;
@@ -14,13 +13,11 @@ use super::failure::{Failure, parse};
 use super::node::Node;
 use super::topology::{Topology, first_contact};
 
-/// A demoted primary goes on taking writes, so this bounds how long they are lost.
-const SENTINEL_INTERVAL: Duration = Duration::from_millis(200);
 const CLUSTER_INTERVAL: Duration = Duration::from_secs(2);
 const CLUSTER_INTERVAL_IN_TROUBLE: Duration = Duration::from_millis(200);
 
 impl Topology {
-    fn report(&self, result: Result<(), Obstacle>) {
+    pub fn report(&self, result: Result<(), Obstacle>) {
         self.discovered.send_if_modified(|first| first.is_none() && first.replace(result).is_none());
     }
 
@@ -98,58 +95,5 @@ impl Topology {
         };
         let ranges: Vec<_> = rows.into_iter().filter_map(range).collect();
         if ranges.is_empty() { Err(Obstacle::Outage("the Cluster has no slots".into())) } else { Ok(ranges) }
-    }
-
-    /// Asks one sentinel for as long as it answers with a primary that works, and then the next.
-    pub async fn follow_sentinels(self: Arc<Self>, name: String) {
-        let sentinels = &self.network.dialer.seeds;
-        for (attempt, sentinel) in sentinels.iter().cycle().enumerate() {
-            let mut connection = None;
-            loop {
-                let question = timeout(
-                    self.network.dialer.connect_timeout(),
-                    self.ask_for_primary(sentinel, &mut connection, &name),
-                );
-                match question.await.unwrap_or_else(|_| Err(Obstacle::Outage("no sentinel answered".into()))) {
-                    Ok(primary) => {
-                        self.assign(vec![(0, 0, Arc::clone(&primary))]);
-                        self.report(Ok(()));
-                        sleep(SENTINEL_INTERVAL).await;
-                        if !primary.is_up() {
-                            break;
-                        }
-                    }
-                    Err(obstacle) => {
-                        if attempt + 1 >= sentinels.len() || matches!(obstacle, Obstacle::Setting(_)) {
-                            self.report(Err(obstacle));
-                            sleep(SENTINEL_INTERVAL).await;
-                        }
-                        break;
-                    }
-                }
-            }
-        }
-    }
-
-    async fn ask_for_primary(
-        &self,
-        sentinel: &ConnectionInfo,
-        connection: &mut Option<MultiplexedConnection>,
-        name: &str,
-    ) -> Result<Arc<Node>, Obstacle> {
-        let dialer = &self.network.dialer;
-        let connection = match connection {
-            Some(connection) => connection,
-            None => {
-                // The URL's database is the primary's. A sentinel has none.
-                let sentinel = sentinel.clone().set_redis_settings(sentinel.redis_settings().clone().set_db(0));
-                connection.insert(dialer.connect(&dialer.client(sentinel)?).await?)
-            }
-        };
-        let primary: Option<(String, u16)> =
-            redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name).query_async(connection).await?;
-        let (host, port) =
-            primary.ok_or_else(|| Obstacle::Setting(format!("the sentinel knows no primary named {name:?}")))?;
-        Ok(self.node(dialer.address(&host, port)))
     }
 }

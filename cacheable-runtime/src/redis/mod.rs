@@ -17,6 +17,7 @@ mod names;
 mod node;
 mod queue;
 mod script;
+mod sentinels;
 mod subscriber;
 mod topology;
 mod watchdog;
