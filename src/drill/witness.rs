@@ -15,6 +15,8 @@ use crate::server::{Server, calls_in};
 const INTERVAL: Duration = Duration::from_millis(10);
 /// A primary that the processes have not used for this long is one that they have left.
 const DESERTED_AFTER: u64 = 250_000_000;
+/// Processes must have left a deposed primary by then, or the drill would excuse a cache that never does.
+const LONGEST_OVERLAP: u64 = 2_000_000_000;
 
 pub struct Witness {
     is_over: Arc<AtomicBool>,
@@ -100,7 +102,8 @@ fn losses(servers: &[Vec<Look>]) -> Vec<Range<u64>> {
         let (old, new) = (reign(&promoted.former_stream), reign(&promoted.stream));
         let last_replicated = old.iter().rfind(|look| look.offset < promoted.fork).or(old.first())?;
         // Until one of the two is left, each misses the other's writes.
-        Some(last_replicated.span.start..end_of_use(&old)?.min(end_of_use(&new)?))
+        let end = end_of_use(&old)?.min(end_of_use(&new)?).min(promoted.span.start + LONGEST_OVERLAP);
+        Some(last_replicated.span.start..end)
     };
     let promotions = servers.iter().flat_map(|looks| looks.array_windows());
     let promotions = promotions.filter(|[before, after]| !before.is_primary && after.is_primary);
@@ -124,7 +127,7 @@ mod tests {
 
     /// A look each second. The stream grows by 10 bytes a second, and the processes call until `used_until`.
     fn primary(stream: &str, seconds: Range<u64>, used_until: u64) -> Vec<Look> {
-        let look = |second| Look {
+        let look = |second: u64| Look {
             span: second * SECOND..(second + 1) * SECOND,
             is_primary: true,
             stream: stream.into(),
@@ -149,13 +152,19 @@ mod tests {
 
     #[test]
     fn a_primary_that_lives_on_loses_writes_until_it_is_left() {
-        let found = losses(&[primary("old", 0..15, 7), heir(51, 6..20, 20)]).pop();
-        assert_eq!(found, Some(5 * SECOND..8 * SECOND + DESERTED_AFTER));
+        let found = losses(&[primary("old", 0..15, 6), heir(51, 6..20, 20)]).pop();
+        assert_eq!(found, Some(5 * SECOND..7 * SECOND + DESERTED_AFTER));
+    }
+
+    #[test]
+    fn processes_that_stay_with_a_deposed_primary_are_not_excused() {
+        let found = losses(&[primary("old", 0..15, 15), heir(51, 6..20, 20)]).pop();
+        assert_eq!(found, Some(5 * SECOND..6 * SECOND + LONGEST_OVERLAP));
     }
 
     #[test]
     fn a_promotion_that_is_undone_loses_writes_until_then() {
-        assert_eq!(losses(&[primary("old", 0..20, 20), heir(51, 6..9, 9)]).pop(), Some(5 * SECOND..9 * SECOND));
+        assert_eq!(losses(&[primary("old", 0..20, 20), heir(51, 6..7, 7)]).pop(), Some(5 * SECOND..7 * SECOND));
     }
 
     #[test]
