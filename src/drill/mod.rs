@@ -101,6 +101,9 @@ pub fn run(plan: &Plan) -> Verdict {
         );
     }
     let mut verdict = checker::judge(&histories.iter().map(|path| history::read(path)).collect::<Vec<_>>(), &losses);
+    if verdict.violations > 0 {
+        eprintln!("the histories are kept in {}", folder.keep().display());
+    }
     verdict.faults = struck.len();
     verdict.hit_rate = stats.iter().map(|stats| stats.hit_rate()).sum::<f64>() / stats.len() as f64;
     verdict.audits = stats.iter().map(|stats| stats.audits).sum();

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use redis::{Client, Connection, InfoDict};
 
+use super::LONGEST_LIFE;
 use super::history::now;
 use crate::server::{Server, calls_in};
 
@@ -16,7 +17,7 @@ const INTERVAL: Duration = Duration::from_millis(10);
 /// A primary that the processes have not used for this long is one that they have left.
 const DESERTED_AFTER: u64 = 250_000_000;
 /// Processes must have left a deposed primary by then, or the drill would excuse a cache that never does.
-const LONGEST_OVERLAP: u64 = 2_000_000_000;
+const LONGEST_OVERLAP: u64 = 3_000_000_000;
 
 pub struct Witness {
     is_over: Arc<AtomicBool>,
@@ -37,6 +38,8 @@ struct Look {
     fork: u64,
     /// Commands that only the processes send.
     calls: u64,
+    /// Times that a sentinel has given it a role.
+    orders: u64,
 }
 
 impl Witness {
@@ -91,6 +94,7 @@ fn look(connection: &mut Connection) -> Option<Look> {
         former_stream: replication.get("master_replid2")?,
         fork: replication.get("second_repl_offset").unwrap_or(0),
         calls: ["cmdstat_get", "cmdstat_mget", "cmdstat_eval"].into_iter().map(calls).sum(),
+        orders: calls("cmdstat_slaveof") + calls("cmdstat_replicaof"),
     })
 }
 
@@ -105,9 +109,16 @@ fn losses(servers: &[Vec<Look>]) -> Vec<Range<u64>> {
         let end = end_of_use(&old)?.min(end_of_use(&new)?).min(promoted.span.start + LONGEST_OVERLAP);
         Some(last_replicated.span.start..end)
     };
-    let promotions = servers.iter().flat_map(|looks| looks.array_windows());
-    let promotions = promotions.filter(|[before, after]| !before.is_primary && after.is_primary);
-    let mut losses: Vec<Range<u64>> = promotions.filter_map(|[_, promoted]| loss(promoted)).collect();
+    let changes = servers.iter().flat_map(|looks| looks.array_windows()).filter(|[_, after]| after.is_primary);
+    let mut losses: Vec<Range<u64>> = changes
+        .filter_map(|[before, after]| match before.is_primary {
+            false => loss(after),
+            // A sentinel can promote a restarted server that it has yet to demote, and that lacks every write.
+            true => (after.orders > before.orders).then(|| {
+                after.span.start.saturating_sub(LONGEST_LIFE.as_nanos() as u64)..after.span.start + LONGEST_OVERLAP
+            }),
+        })
+        .collect();
     losses.retain(|loss| !loss.is_empty());
     losses.sort_by_key(|loss| loss.start);
     losses
@@ -165,6 +176,13 @@ mod tests {
     #[test]
     fn a_promotion_that_is_undone_loses_writes_until_then() {
         assert_eq!(losses(&[primary("old", 0..20, 20), heir(51, 6..7, 7)]).pop(), Some(5 * SECOND..7 * SECOND));
+    }
+
+    #[test]
+    fn a_restarted_primary_that_is_promoted_loses_all_that_could_still_be_cached() {
+        let mut restarted = primary("restarted", 18..30, 30);
+        restarted[2..].iter_mut().for_each(|look| look.orders = 1);
+        assert_eq!(losses(&[restarted]).pop(), Some(12 * SECOND..20 * SECOND + LONGEST_OVERLAP));
     }
 
     #[test]
