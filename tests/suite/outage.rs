@@ -39,6 +39,8 @@ run_on!([Single]:
 run_on!([Cluster]:
     one_dead_shard_does_not_stop_the_others,
     entries_follow_a_slot_that_moves,
+    a_slot_that_nobody_lists_stays_with_its_owner,
+    a_slot_without_an_owner_is_an_outage,
     a_clear_during_a_slots_move_is_owed_until_it_ends,
 );
 run_on!([Cluster, Sentinel]: caching_resumes_after_a_failover);
@@ -419,4 +421,37 @@ async fn a_stand_in_reaches_no_call_that_has_redis_again(stage: Stage) {
     drop(release);
     assert!(leader.await.unwrap().is_ok());
     assert_eq!(if let Some(answer) = early { answer } else { follower.await }, Ok(Some(2)));
+}
+
+/// Takes the slot of user 1 from its owner and from every list, and gives the command that returns it.
+fn orphan_slot(stage: &Stage) -> impl Fn() {
+    let owner = stage.owner("t:{user:1}");
+    let slot: u16 = owner.run("CLUSTER KEYSLOT t:{user:1}");
+    for server in [owner].into_iter().chain(&stage.topology.servers) {
+        let _ = server.try_run::<()>(&["CLUSTER", "DELSLOTS", &slot.to_string()]);
+    }
+    move || owner.run(&format!("CLUSTER ADDSLOTS {slot}"))
+}
+
+async fn a_slot_that_nobody_lists_stays_with_its_owner(stage: Stage) {
+    let app = stage.app().await;
+    let restore = orphan_slot(&stage);
+    let questions = || -> u64 {
+        stage.topology.servers.iter().map(|server| server.calls("cluster") + server.calls("cluster|slots")).sum()
+    };
+    let before = questions();
+    until("the cache has read the lists", async || questions() > before + 1).await;
+    restore();
+    assert_eq!((find(&app, 1).await, stage.keys("*")), (Ok(Some(1)), vec!["t:{user:1}".to_owned()]));
+}
+
+async fn a_slot_without_an_owner_is_an_outage(stage: Stage) {
+    let restore = orphan_slot(&stage);
+    // A message that was under way can put the slot back on a list.
+    until("a new cache is degraded", async || stage.app().await.cache.stats().is_degraded).await;
+    let app = stage.app().await;
+    assert_eq!(find(&app, 1).await, Ok(Some(1)));
+    restore();
+    until_recovered(&app).await;
+    until_redis_hit(&app, 1).await;
 }

@@ -2,6 +2,7 @@
 
 use cacheable_suite::server::Server;
 use cacheable_suite::until;
+use futures_util::FutureExt;
 
 use crate::app::*;
 use crate::stage::{MINUTE, Stage};
@@ -9,14 +10,20 @@ use crate::stage::{MINUTE, Stage};
 run_on!([Single]:
     the_sentinel_with_the_newest_epoch_is_followed,
     a_minority_of_sentinels_cannot_bring_a_deposed_primary_back,
-    a_majority_of_sentinels_can_start_their_epochs_again,
+    a_sentinel_that_is_set_up_anew_is_followed,
     where_epochs_may_not_be_read_most_sentinels_are_followed,
     a_frozen_sentinel_holds_nothing_up,
+    a_call_that_a_switch_interrupts_leaves_no_stand_in,
 );
 
 fn sentinel(primary: &Server, epoch: u64) -> Server {
     let port = primary.port();
     Server::sentinel(&format!("sentinel monitor main 127.0.0.1 {port} 9\nsentinel config-epoch main {epoch}"))
+}
+
+fn set_up_anew(sentinel: &Server, primary: &Server) {
+    sentinel.run::<()>("SENTINEL REMOVE main");
+    sentinel.run::<()>(&format!("SENTINEL MONITOR main 127.0.0.1 {} 9", primary.port()));
 }
 
 async fn app_behind(stage: &Stage, sentinels: impl IntoIterator<Item = String>) -> App {
@@ -66,14 +73,14 @@ async fn a_minority_of_sentinels_cannot_bring_a_deposed_primary_back(stage: Stag
     until_asked_again(&behind).await;
     assert_eq!((find(&app, 1).await, deposed.calls("eval")), (Ok(Some(1)), 0));
     assert_eq!(stage.keys("*"), ["t:{user:1}"]);
+    until("the silent one is logged", async || stage.logged("a sentinel names no primary") > 0).await;
 }
 
-async fn a_majority_of_sentinels_can_start_their_epochs_again(stage: Stage) {
+async fn a_sentinel_that_is_set_up_anew_is_followed(stage: Stage) {
     let (sentinel, successor) = (sentinel(stage.server(), 5), Server::start());
     let app = app_behind(&stage, [sentinel.url()]).await;
     until_it_uses(&app, stage.server()).await;
-    sentinel.run::<()>("SENTINEL REMOVE main");
-    sentinel.run::<()>(&format!("SENTINEL MONITOR main 127.0.0.1 {} 9", successor.port()));
+    set_up_anew(&sentinel, &successor);
     until_it_uses(&app, &successor).await;
 }
 
@@ -91,4 +98,14 @@ async fn a_frozen_sentinel_holds_nothing_up(stage: Stage) {
     sentinels[0].process.freeze();
     let app = app_behind(&stage, sentinels.iter().map(Server::url)).await;
     assert_eq!((find(&app, 1).await, stage.keys("*")), (Ok(Some(1)), vec!["t:{user:1}".to_owned()]));
+}
+
+async fn a_call_that_a_switch_interrupts_leaves_no_stand_in(mut stage: Stage) {
+    let (sentinel, successor) = (sentinel(stage.server(), 1), Server::start());
+    let app = app_behind(&stage, [sentinel.url()]).await;
+    stage.server_mut().process.freeze();
+    let mut call = find(&app, 1).boxed();
+    assert_eq!((&mut call).now_or_never(), None);
+    set_up_anew(&sentinel, &successor);
+    assert_eq!((call.await, app.cache.stats().local_entries), (Ok(Some(1)), 0));
 }

@@ -87,7 +87,7 @@ impl Counts {
 pub struct Stats {
     total: Counts,
     functions: BTreeMap<String, Counts>,
-    /// Whether the breaker of Redis, or of any of its shards, is open.
+    /// Whether the breaker of Redis, or of any of its shards, is open, or a Cluster has a slot without an owner.
     pub is_degraded: bool,
     /// Whether messages from other processes are arriving.
     pub is_subscribed: bool,

@@ -151,7 +151,9 @@ impl Lookup {
     fn lose_redis(&mut self, failure: &Failure) {
         let is_reachable = |redis: &Arc<Redis>| redis.is_reachable(redis.slot(&self.subject.key));
         let is_cut_off = *failure == Failure::CutOff || !self.redis().is_ok_and(is_reachable);
-        self.tier = if is_cut_off { Tier::Local } else { Tier::Neither };
+        // A change of primary also cuts calls off, though the next one reaches Redis.
+        let has_outage = || self.subject.state().redis.as_ref().is_some_and(|redis| redis.has_outage());
+        self.tier = if is_cut_off && has_outage() { Tier::Local } else { Tier::Neither };
         self.wake = None;
     }
 

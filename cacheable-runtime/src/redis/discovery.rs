@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::dial::Obstacle;
 use super::failure::{Failure, parse};
-use super::node::Node;
+use super::node::{Node, State};
 use super::topology::{Topology, first_contact};
 
 const CLUSTER_INTERVAL: Duration = Duration::from_secs(2);
@@ -21,9 +21,8 @@ impl Topology {
         self.discovered.send_if_modified(|first| first.is_none() && first.replace(result).is_none());
     }
 
-    fn is_healthy(&self) -> bool {
-        let primaries = self.primaries();
-        !primaries.is_empty() && primaries.iter().all(|node| node.is_up())
+    pub fn is_healthy(&self) -> bool {
+        !self.has_trouble(|state| *state != State::Up)
     }
 
     pub fn use_single_server(&self) {

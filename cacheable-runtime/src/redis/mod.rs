@@ -15,6 +15,7 @@ mod line;
 mod lock;
 mod names;
 mod node;
+mod panel;
 mod queue;
 mod script;
 mod sentinels;
@@ -39,7 +40,7 @@ pub(crate) use self::gather::together;
 pub(crate) use self::lock::{Attempt, Lock, LockRequest};
 use self::names::Names;
 pub(crate) use self::names::Part;
-use self::node::Network;
+use self::node::{Network, State};
 use self::subscriber::Subscription;
 pub(crate) use self::subscriber::{Listener, Wake};
 use self::topology::Topology;
@@ -148,6 +149,11 @@ impl Redis {
         self.topology.with_owner(slot, |node| node.is_up()).unwrap_or(false)
     }
 
+    /// Whether any part of Redis is known to be away. A new primary that has yet to connect is not.
+    pub fn has_outage(&self) -> bool {
+        self.topology.has_trouble(|state| matches!(state, State::Down(_)))
+    }
+
     /// When the clock of the key's node reaches `millis`, or a little before.
     pub fn moment_of(&self, key: &Key, millis: u64) -> Moment {
         self.topology.with_owner(self.slot(key), |node| node.moment_of(millis)).unwrap_or(Moment::PAST)
@@ -156,9 +162,7 @@ impl Redis {
     pub fn health(&self) -> Health {
         let (primaries, network) = (self.topology.primaries(), &self.topology.network);
         Health {
-            is_degraded: primaries.is_empty()
-                || primaries.iter().any(|node| !node.is_up())
-                || Moment::now() < network.cluster_down_until.get(),
+            is_degraded: !self.topology.is_healthy(),
             is_any_up: primaries.iter().any(|node| node.is_up()),
             errors: network.errors.load(Ordering::Relaxed),
             outages: network.outages.load(Ordering::Relaxed),

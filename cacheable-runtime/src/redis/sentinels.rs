@@ -1,7 +1,4 @@
 //! Finding the primary of a Sentinel set, and noticing when it changes.
-//!
-//! Every sentinel is asked. One that has missed a failover names the deposed primary, which goes on taking writes
-//! that nobody else sees.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,71 +6,64 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use redis::aio::MultiplexedConnection;
-use redis::{ConnectionAddr, ConnectionInfo, Value};
+use redis::{ConnectionInfo, Value};
 use tokio::time::{sleep, timeout};
 
 use super::dial::{Dialer, Obstacle};
 use super::failure::parse;
+use super::node::State;
+use super::panel::{Opinion, Panel};
 use super::topology::Topology;
+use crate::clock::{Moment, Throttle};
 
 /// Bounds how long writes go to a deposed primary, once a sentinel in reach knows of the failover.
 const INTERVAL: Duration = Duration::from_millis(200);
-
-/// Whom a sentinel takes for the primary.
-struct Opinion {
-    address: ConnectionAddr,
-    /// Grows with each failover. It is 0 if the user may not ask for it.
-    epoch: u64,
-}
 
 type Answer = Result<Opinion, Obstacle>;
 
 impl Topology {
     pub async fn follow_sentinels(self: Arc<Self>, name: String) {
-        let dialer = &self.network.dialer;
-        let mut latest: Vec<Option<Answer>> = dialer.seeds.iter().map(|_| None).collect();
+        let (dialer, count) = (&self.network.dialer, self.network.dialer.seeds.len());
         let numbered =
             |(index, sentinel)| Box::pin(answers(dialer, sentinel, &name).map(move |answer| (index, answer)));
         let mut arrivals = stream::select_all(dialer.seeds.iter().enumerate().map(numbered));
-        let mut epoch = 0;
+        let (mut panel, mut has_reported) = (Panel::of(count), vec![false; count]);
+        let mut obstacle = Obstacle::Outage("no sentinel answered".into());
         while let Some((index, answer)) = arrivals.next().await {
-            latest[index] = Some(answer);
-            let opinions: Vec<&Opinion> = latest.iter().flatten().flatten().collect();
-            let is_majority = opinions.len() > latest.len() / 2;
-            if !is_majority && self.discovered.borrow().is_none() && latest.iter().any(Option::is_none) {
-                continue;
+            if let (Err(found), Obstacle::Outage(_)) = (&answer, &obstacle) {
+                obstacle = found.clone();
             }
-            match newest(&opinions) {
-                // Epochs start again when the sentinels are set up anew, but a minority may just be behind.
-                Some(opinion) if opinion.epoch >= epoch || is_majority => {
-                    epoch = opinion.epoch;
-                    self.assign(vec![(0, 0, self.node(opinion.address.clone()))]);
-                    self.report(Ok(()));
-                }
-                _ => {
-                    let obstacles = latest.iter().flatten().filter_map(|answer| answer.as_ref().err());
-                    let worst = obstacles.min_by_key(|obstacle| matches!(obstacle, Obstacle::Outage(_)));
-                    self.report(worst.cloned().map_or(Ok(()), Err));
-                }
+            panel.hear(index, answer.ok(), Moment::now());
+            has_reported[index] = true;
+            // The first to answer may be behind.
+            if self.discovered.borrow().is_some() || panel.agreed().is_some() || !has_reported.contains(&false) {
+                self.report(self.use_choice_of(&panel).ok_or_else(|| obstacle.clone()));
             }
         }
     }
-}
 
-/// Among equal epochs, the one that most sentinels share, and then the first.
-fn newest<'a>(opinions: &[&'a Opinion]) -> Option<&'a Opinion> {
-    let votes = |opinion: &Opinion| opinions.iter().filter(|other| other.address == opinion.address).count();
-    opinions.iter().copied().rev().max_by_key(|opinion| (opinion.epoch, votes(opinion)))
+    fn use_choice_of(&self, panel: &Panel) -> Option<()> {
+        let current = self.primaries().pop();
+        let current = current.as_ref().map(|node| (&node.address, !matches!(*node.state.borrow(), State::Down(_))));
+        let address = panel.choose(current, Moment::now())?;
+        self.assign(vec![(0, 0, self.node(address.clone()))]);
+        Some(())
+    }
 }
 
 /// One sentinel's answers, without end.
 fn answers(dialer: &Dialer, sentinel: &ConnectionInfo, name: &str) -> impl Stream<Item = Answer> {
-    stream::unfold((None, Duration::ZERO), move |(mut connection, pause)| async move {
+    stream::unfold((None, Duration::ZERO, Throttle::default()), move |(mut connection, pause, warnings)| async move {
         sleep(pause).await;
         let answer = timeout(dialer.connect_timeout(), ask(dialer, sentinel, &mut connection, name)).await;
-        let answer = answer.unwrap_or_else(|_| Err(Obstacle::Outage("no sentinel answered".into())));
-        let connection = connection.filter(|_| answer.is_ok());
-        Some((answer, (connection, INTERVAL)))
+        let answer = answer.unwrap_or_else(|_| Err(Obstacle::Outage("the sentinel did not answer".into())));
+        if let Err(Obstacle::Outage(reason) | Obstacle::Setting(reason)) = &answer {
+            connection = None;
+            if warnings.allows() {
+                tracing::warn!(server = %sentinel.addr(), %reason, "a sentinel names no primary");
+            }
+        }
+        Some((answer, (connection, INTERVAL, warnings)))
     })
 }
 

@@ -41,6 +41,8 @@ struct Routes {
     primaries: Vec<Arc<Node>>,
     /// By slot. Outside Cluster, every key is in slot 0.
     owners: Vec<Option<Arc<Node>>>,
+    /// Every slot has an owner.
+    is_complete: bool,
 }
 
 impl Topology {
@@ -87,20 +89,33 @@ impl Topology {
         node
     }
 
-    /// Gives each range of slots its owner, and retires the nodes that own none.
+    /// Whether a slot has no owner, the Cluster says that it is down, or a primary's state `counts`.
+    pub fn has_trouble(&self, counts: impl Fn(&State) -> bool) -> bool {
+        let routes = self.routes.read();
+        !routes.is_complete
+            || routes.primaries.iter().any(|node| counts(&node.state.borrow()))
+            || Moment::now() < self.network.cluster_down_until.get()
+    }
+
+    /// Gives each range of slots its owner, and retires the nodes that own none. Other slots keep theirs: a node that
+    /// has heard half of a failover lists them under nobody.
     pub fn assign(&self, ranges: Vec<(u16, u16, Arc<Node>)>) {
-        let mut owners = vec![None; self.slot_count()];
-        let mut primaries: Vec<Arc<Node>> = Vec::new();
+        let mut owners = self.routes.read().owners.clone();
+        owners.resize(self.slot_count(), None);
         for (first, last, node) in ranges {
-            owners.get_mut(usize::from(first)..=usize::from(last)).unwrap_or_default().fill(Some(Arc::clone(&node)));
-            if !primaries.iter().any(|known| Arc::ptr_eq(known, &node)) {
-                primaries.push(node);
+            owners.get_mut(usize::from(first)..=usize::from(last)).unwrap_or_default().fill(Some(node));
+        }
+        let mut primaries: Vec<Arc<Node>> = Vec::new();
+        for node in owners.iter().flatten() {
+            if !primaries.iter().rev().any(|known| Arc::ptr_eq(known, node)) {
+                primaries.push(Arc::clone(node));
             }
         }
         primaries.sort_by_cached_key(|node| node.address.to_string());
+        let is_complete = owners.iter().all(Option::is_some);
         let replaced = std::mem::replace(
             &mut *self.routes.write(),
-            Routes { nodes: primaries.clone(), primaries: primaries.clone(), owners },
+            Routes { nodes: primaries.clone(), primaries: primaries.clone(), owners, is_complete },
         );
         for node in replaced.nodes.iter().filter(|node| !primaries.iter().any(|kept| Arc::ptr_eq(kept, node))) {
             node.retired.cancel();
