@@ -25,6 +25,8 @@ struct Seat {
     opinion: Opinion,
     is_answering: bool,
     dissents_since: Option<Moment>,
+    /// Lasts until it agrees or changes its mind, so that the others' failovers do not bring it back.
+    is_outvoted: bool,
 }
 
 /// A seat for each sentinel in the settings, empty until its first opinion.
@@ -41,12 +43,21 @@ impl Panel {
             (Some(seat), None) => seat.is_answering = false,
             (Some(seat), Some(opinion)) if seat.opinion == opinion => seat.is_answering = true,
             (seat, opinion) => {
-                *seat = opinion.map(|opinion| Seat { opinion, is_answering: true, dissents_since: None })
+                *seat = opinion.map(|opinion| Seat {
+                    opinion,
+                    is_answering: true,
+                    dissents_since: None,
+                    is_outvoted: false,
+                })
             }
         }
-        if let Some(agreed) = self.agreed().cloned() {
-            for seat in self.0.iter_mut().flatten() {
-                seat.dissents_since = seat.dissents_since.or(Some(now)).filter(|_| seat.opinion.address != agreed);
+        let agreed = self.agreed().cloned();
+        for seat in self.0.iter_mut().flatten() {
+            let dissents = agreed.as_ref().is_some_and(|agreed| *agreed != seat.opinion.address);
+            seat.dissents_since = seat.dissents_since.or(Some(now)).filter(|_| dissents);
+            match seat.dissents_since {
+                Some(since) => seat.is_outvoted |= since + LONGEST_DISSENT <= now,
+                None => seat.is_outvoted &= agreed.is_none(),
             }
         }
     }
@@ -57,23 +68,14 @@ impl Panel {
         addresses.find(|address| self.votes(address) > self.0.len() / 2)
     }
 
-    /// Among equal epochs, it keeps to the `current` primary if that works, and otherwise tries another.
-    pub fn choose(&self, current: Option<(&ConnectionAddr, bool)>, now: Moment) -> Option<&ConnectionAddr> {
-        let standing = |address: &ConnectionAddr| match current {
-            Some((current, works)) if current == address => {
-                if works {
-                    1
-                } else {
-                    -1
-                }
-            }
-            _ => 0,
-        };
+    /// Among equal epochs it leaves a `current` primary that does not work, then counts votes, and then stays.
+    pub fn choose(&self, current: Option<(&ConnectionAddr, bool)>) -> Option<&ConnectionAddr> {
         let rank = |Seat { opinion: Opinion { address, epoch }, is_answering, .. }: &Seat| {
-            (*epoch, *is_answering, standing(address), self.votes(address), fastrand::u32(..))
+            let [is_broken, is_working] = [false, true].map(|works| current == Some((address, works)));
+            (*epoch, *is_answering, !is_broken, self.votes(address), is_working, fastrand::u32(..))
         };
-        let is_member = |seat: &&Seat| seat.dissents_since.is_none_or(|since| now < since + LONGEST_DISSENT);
-        self.0.iter().flatten().filter(is_member).max_by_key(|seat| rank(seat)).map(|seat| &seat.opinion.address)
+        let members = self.0.iter().flatten().filter(|seat| !seat.is_outvoted);
+        members.max_by_key(|seat| rank(seat)).map(|seat| &seat.opinion.address)
     }
 
     fn votes(&self, address: &ConnectionAddr) -> usize {
@@ -106,7 +108,7 @@ mod tests {
         let (mut panel, later) = (panel([names(1, 1), names(1, 1), names(1, 1)]), START + LONGEST_DISSENT * 9);
         for answer in [names(2, 2), None] {
             panel.hear(0, answer, later);
-            assert_eq!(panel.choose(Some((&at(1), true)), later), Some(&at(2)));
+            assert_eq!(panel.choose(Some((&at(1), true))), Some(&at(2)));
         }
     }
 
@@ -115,22 +117,32 @@ mod tests {
         let (mut panel, later) = (panel([names(1, 1), names(2, 2), names(2, 2)]), START + LONGEST_DISSENT * 9);
         (1..3).for_each(|index| panel.hear(index, None, START));
         panel.hear(0, names(1, 1), later);
-        assert_eq!(panel.choose(Some((&at(2), false)), later), Some(&at(2)));
+        assert_eq!(panel.choose(Some((&at(2), false))), Some(&at(2)));
     }
 
     #[test]
     fn a_leftover_sentinel_is_outvoted_and_stays_so_through_a_failover() {
         let (mut panel, later) = (panel([names(1, 7), names(2, 0), names(2, 0)]), START + LONGEST_DISSENT);
         panel.hear(0, names(1, 7), later);
-        assert_eq!(panel.choose(Some((&at(1), true)), later), Some(&at(2)));
+        assert_eq!(panel.choose(Some((&at(1), true))), Some(&at(2)));
         panel.hear(1, names(3, 1), later);
-        assert_eq!(panel.choose(Some((&at(2), true)), later), Some(&at(3)));
+        assert_eq!(panel.choose(Some((&at(2), true))), Some(&at(3)));
     }
 
     #[test]
-    fn among_equal_epochs_a_primary_is_kept_while_it_works() {
-        let panel = panel([names(1, 0), names(2, 0), names(2, 0)]);
-        let chosen = [None, Some((&at(1), true)), Some((&at(2), false))].map(|current| panel.choose(current, START));
-        assert_eq!(chosen, [Some(&at(2)), Some(&at(1)), Some(&at(1))]);
+    fn a_majority_that_falls_silent_outvotes_nobody() {
+        let mut panel = panel([names(2, 2), names(1, 1), names(1, 1)]);
+        (1..3).for_each(|index| panel.hear(index, None, START));
+        panel.hear(0, names(2, 2), START + LONGEST_DISSENT);
+        assert_eq!(panel.choose(Some((&at(2), true))), Some(&at(2)));
+    }
+
+    #[test]
+    fn among_equal_epochs_votes_count_and_a_tie_keeps_a_working_primary() {
+        let (uneven, tied) = (panel([names(1, 0), names(2, 0), names(2, 0)]), panel([names(1, 0), names(2, 0)]));
+        assert_eq!(uneven.choose(Some((&at(1), true))), Some(&at(2)));
+        for (current, works, chosen) in [(1, true, 1), (2, true, 2), (1, false, 2), (2, false, 1)] {
+            assert_eq!(tied.choose(Some((&at(current), works))), Some(&at(chosen)));
+        }
     }
 }

@@ -45,7 +45,7 @@ impl Topology {
     fn use_choice_of(&self, panel: &Panel) -> Option<()> {
         let current = self.primaries().pop();
         let current = current.as_ref().map(|node| (&node.address, !matches!(*node.state.borrow(), State::Down(_))));
-        let address = panel.choose(current, Moment::now())?;
+        let address = panel.choose(current)?;
         self.assign(vec![(0, 0, self.node(address.clone()))]);
         Some(())
     }

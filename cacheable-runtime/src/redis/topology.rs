@@ -100,7 +100,9 @@ impl Topology {
     /// Gives each range of slots its owner, and retires the nodes that own none. Other slots keep theirs: a node that
     /// has heard half of a failover lists them under nobody.
     pub fn assign(&self, ranges: Vec<(u16, u16, Arc<Node>)>) {
-        let mut owners = self.routes.read().owners.clone();
+        // A redirection can have put back a node that was being retired.
+        let if_alive = |owner: &Option<Arc<Node>>| owner.clone().filter(|node| !node.retired.is_cancelled());
+        let mut owners: Vec<Option<Arc<Node>>> = self.routes.read().owners.iter().map(if_alive).collect();
         owners.resize(self.slot_count(), None);
         for (first, last, node) in ranges {
             owners.get_mut(usize::from(first)..=usize::from(last)).unwrap_or_default().fill(Some(node));
