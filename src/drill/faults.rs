@@ -235,11 +235,21 @@ impl<'a> Stage<'a> {
     fn switch_primary(&self, primaries: &[usize]) {
         let topology = &self.topology;
         let replica = (0..topology.servers.len()).find(|index| !primaries.contains(index)).expect("a replica");
-        wait_for("the switch to be accepted", || match topology.kind {
+        let ask = || match topology.kind {
             Kind::Sentinel => topology.sentinels[0].try_run::<()>(&["SENTINEL", "FAILOVER", "main"]).ok(),
             _ => topology.servers[replica].try_run::<()>(&["CLUSTER", "FAILOVER"]).ok(),
+        };
+        let mut asked_at: Option<Instant> = None;
+        wait_for("the switch", || {
+            if topology.primaries().contains(&replica) {
+                return Some(());
+            }
+            // A Cluster gives up after 5 s, as when it refuses to vote on one shard twice in a row.
+            if asked_at.is_none_or(|asked_at| asked_at.elapsed() > Duration::from_secs(6)) {
+                asked_at = ask().map(|()| Instant::now());
+            }
+            None
         });
-        wait_for("the switch", || topology.primaries().contains(&replica).then_some(()));
     }
 
     fn wait_until_recovered(&mut self) {
