@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::dial::Obstacle;
 use super::failure::{Failure, parse};
-use super::node::{Node, State};
+use super::node::Node;
 use super::topology::{Topology, first_contact};
 
 const CLUSTER_INTERVAL: Duration = Duration::from_secs(2);
@@ -22,7 +22,7 @@ impl Topology {
     }
 
     pub fn is_healthy(&self) -> bool {
-        !self.has_trouble(|state| *state != State::Up)
+        !self.has_trouble(|node| !node.is_up())
     }
 
     pub fn use_single_server(&self) {

@@ -40,7 +40,7 @@ pub(crate) use self::gather::together;
 pub(crate) use self::lock::{Attempt, Lock, LockRequest};
 use self::names::Names;
 pub(crate) use self::names::Part;
-use self::node::{Network, State};
+use self::node::{Network, Node};
 use self::subscriber::Subscription;
 pub(crate) use self::subscriber::{Listener, Wake};
 use self::topology::Topology;
@@ -151,7 +151,7 @@ impl Redis {
 
     /// Whether any part of Redis is known to be away. A new primary that has yet to connect is not.
     pub fn has_outage(&self) -> bool {
-        self.topology.has_trouble(|state| matches!(state, State::Down(_)))
+        self.topology.has_trouble(Node::is_down)
     }
 
     /// When the clock of the key's node reaches `millis`, or a little before.

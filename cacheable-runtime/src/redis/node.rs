@@ -72,6 +72,11 @@ impl Node {
         *self.state.borrow() == State::Up
     }
 
+    /// A node that has yet to connect is neither up nor down.
+    pub fn is_down(&self) -> bool {
+        matches!(*self.state.borrow(), State::Down(_))
+    }
+
     /// Queues the request now, ahead of any made later. It runs even if the future is dropped.
     pub fn submit(
         self: &Arc<Self>,

@@ -11,7 +11,6 @@ use tokio::time::{sleep, timeout};
 
 use super::dial::{Dialer, Obstacle};
 use super::failure::parse;
-use super::node::State;
 use super::panel::{Opinion, Panel};
 use super::topology::Topology;
 use crate::clock::{Moment, Throttle};
@@ -44,7 +43,7 @@ impl Topology {
 
     fn use_choice_of(&self, panel: &Panel) -> Option<()> {
         let current = self.primaries().pop();
-        let current = current.as_ref().map(|node| (&node.address, !matches!(*node.state.borrow(), State::Down(_))));
+        let current = current.as_ref().map(|node| (&node.address, !node.is_down()));
         let address = panel.choose(current)?;
         self.assign(vec![(0, 0, self.node(address.clone()))]);
         Some(())

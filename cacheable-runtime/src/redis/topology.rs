@@ -89,11 +89,11 @@ impl Topology {
         node
     }
 
-    /// Whether a slot has no owner, the Cluster says that it is down, or a primary's state `counts`.
-    pub fn has_trouble(&self, counts: impl Fn(&State) -> bool) -> bool {
+    /// Whether a slot has no owner, the Cluster says that it is down, or a primary `counts` as trouble.
+    pub fn has_trouble(&self, counts: impl Fn(&Node) -> bool) -> bool {
         let routes = self.routes.read();
         !routes.is_complete
-            || routes.primaries.iter().any(|node| counts(&node.state.borrow()))
+            || routes.primaries.iter().any(|node| counts(node))
             || Moment::now() < self.network.cluster_down_until.get()
     }
 
