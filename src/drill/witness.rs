@@ -163,8 +163,8 @@ mod tests {
 
     #[test]
     fn a_primary_that_lives_on_loses_writes_until_it_is_left() {
-        let found = losses(&[primary("old", 0..15, 6), heir(51, 6..20, 20)]).pop();
-        assert_eq!(found, Some(5 * SECOND..7 * SECOND + DESERTED_AFTER));
+        let found = losses(&[primary("old", 0..15, 7), heir(51, 6..20, 20)]).pop();
+        assert_eq!(found, Some(5 * SECOND..8 * SECOND + DESERTED_AFTER));
     }
 
     #[test]
@@ -175,7 +175,7 @@ mod tests {
 
     #[test]
     fn a_promotion_that_is_undone_loses_writes_until_then() {
-        assert_eq!(losses(&[primary("old", 0..20, 20), heir(51, 6..7, 7)]).pop(), Some(5 * SECOND..7 * SECOND));
+        assert_eq!(losses(&[primary("old", 0..20, 20), heir(51, 6..9, 9)]).pop(), Some(5 * SECOND..9 * SECOND));
     }
 
     #[test]

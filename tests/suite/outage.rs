@@ -448,8 +448,12 @@ async fn a_slot_that_nobody_lists_stays_with_its_owner(stage: Stage) {
 async fn a_slot_without_an_owner_is_an_outage(stage: Stage) {
     let restore = orphan_slot(&stage);
     // A message that was under way can put the slot back on a list.
-    until("a new cache is degraded", async || stage.app().await.cache.stats().is_degraded).await;
-    let app = stage.app().await;
+    let app = loop {
+        let app = stage.app().await;
+        if app.cache.stats().is_degraded {
+            break app;
+        }
+    };
     assert_eq!(find(&app, 1).await, Ok(Some(1)));
     restore();
     until_recovered(&app).await;

@@ -13,11 +13,11 @@ mod crowded {
 
     /// Diesel's `dsl::*` imports such a unit struct for each column, and a `let` cannot shadow one.
     macro_rules! columns {
-    ($($name:ident)*) => {$(
-        #[allow(non_camel_case_types, dead_code)]
-        struct $name;
-    )*};
-}
+        ($($name:ident)*) => {$(
+            #[allow(non_camel_case_types, dead_code)]
+            struct $name;
+        )*};
+    }
     columns!(batch body call changes key missing output overloaded permit policy put reader result shape site);
     columns!(fragment_1 owned_title);
 
