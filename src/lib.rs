@@ -47,7 +47,7 @@ mod manual {
             mod $page {}
         )*};
     }
-    pages!(failures options writes warming settings operations testing);
+    pages!(failures options values writes warming settings operations testing);
 
     #[doc = include_str!("../README.md")]
     mod readme {}

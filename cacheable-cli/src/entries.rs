@@ -26,12 +26,35 @@ fn key_of(cache: &Cache, text: &str) -> Result<Key, Failure> {
     }
 }
 
+/// As [`key_of`], but refuses text that names nothing in Redis and was probably meant another way. A key can hold a
+/// `*` or start with the prefix, so Redis has to be asked.
+async fn checked_key_of(cache: &Cache, text: &str, is_tag: bool) -> Result<Key, Failure> {
+    let (key, prefix) = (key_of(cache, text)?, admin::prefix(cache)?);
+    let after_prefix = key.as_str().strip_prefix(prefix).and_then(|rest| rest.strip_prefix(':'));
+    let is_doubtful = !text.contains(":{") && (text.contains('*') || after_prefix.is_some());
+    if !is_doubtful || admin::exists(cache, &key, is_tag).await? {
+        return Ok(key);
+    }
+    let problem = match after_prefix {
+        _ if text.contains('*') => {
+            "`*` is no wildcard: name each key, or give the entries a tag and use `evict --tag`".to_owned()
+        }
+        Some(rest) if admin::exists(cache, &admin::key(rest), is_tag).await? => {
+            format!("there is one at {rest}: write it without the prefix")
+        }
+        _ => return Ok(key),
+    };
+    Err(Failure::usage(format!(
+        "nothing is stored at {key}, and {problem}. For exactly this name, write {prefix}:{{{key}}}"
+    )))
+}
+
 fn no_entry(cache: &Cache, key: &Key) -> Result<String, Failure> {
     Ok(format!("no entry at {}:{{{key}}}", admin::prefix(cache)?))
 }
 
 pub async fn get(cache: &Cache, key: &str) -> Outcome {
-    let key = key_of(cache, key)?;
+    let key = checked_key_of(cache, key, false).await?;
     let Inspection { primary, backup, lock } = admin::inspect(cache, &key).await?;
     let json = json!({
         "key": key.as_str(),
@@ -67,7 +90,7 @@ fn describe(Content { value, codec, version, tags, bytes, written_at }: &Content
     let written_at = UNIX_EPOCH + Duration::from_millis((*written_at).min(END_OF_CALENDAR - 1));
     let value = value.as_ref().map_or("None".to_owned(), |value| format!("{:#}", as_json(value)));
     let facts = format!(
-        "written  {}\nstored   {bytes} bytes, {codec:?}, version {version}, {tags} tags\nvalue    {value}",
+        "written  {}\nstored   {bytes} bytes, {codec}, version {version}, {tags} tags\nvalue    {value}",
         humantime::format_rfc3339_seconds(written_at)
     );
     facts.lines().map(str::to_owned).collect()
@@ -80,7 +103,7 @@ fn part_as_json((content, left): &Part) -> Value {
             "ttl_ms": millis(*left),
             "is_none": content.value.is_none(),
             "value": content.value.as_ref().map(as_json),
-            "codec": format!("{:?}", content.codec).to_lowercase(),
+            "codec": content.codec.to_lowercase(),
             "version": content.version,
             "tags": content.tags,
             "bytes": content.bytes,
@@ -89,7 +112,7 @@ fn part_as_json((content, left): &Part) -> Value {
     }
 }
 
-/// What JSON lacks, such as NaN or a compound map key, becomes text.
+/// What JSON lacks, such as NaN or a compound map key, becomes text. Sixteen bytes are most likely a UUID.
 fn as_json(value: &rmpv::Value) -> Value {
     match value {
         rmpv::Value::Array(items) => items.iter().map(as_json).collect(),
@@ -97,13 +120,17 @@ fn as_json(value: &rmpv::Value) -> Value {
             let name = |key: &rmpv::Value| key.as_str().map_or_else(|| as_json(key).to_string(), str::to_owned);
             entries.iter().map(|(key, value)| (name(key), as_json(value))).collect()
         }
+        rmpv::Value::Binary(bytes) if let Ok(uuid) = uuid::Uuid::from_slice(bytes) => uuid.to_string().into(),
         _ if value.as_f64().is_some_and(|number| !number.is_finite()) => value.to_string().into(),
         _ => serde_json::to_value(value).unwrap_or_else(|_| value.to_string().into()),
     }
 }
 
 pub async fn evict(cache: &Cache, names: &[String], are_tags: bool) -> Outcome {
-    let keys = names.iter().map(|name| key_of(cache, name)).collect::<Result<Vec<_>, _>>()?;
+    let mut keys = Vec::new();
+    for name in names {
+        keys.push(checked_key_of(cache, name, are_tags).await?);
+    }
     if are_tags {
         for tag in &keys {
             cache.evict_tag(tag).await?;
@@ -117,13 +144,13 @@ pub async fn evict(cache: &Cache, names: &[String], are_tags: bool) -> Outcome {
 }
 
 pub async fn expire(cache: &Cache, key: &str) -> Outcome {
-    let key = key_of(cache, key)?;
+    let key = checked_key_of(cache, key, false).await?;
     cache.expire(&key).await?;
     Ok(Answer::new([format!("expired {}:{{{key}}}", admin::prefix(cache)?)], json!({ "expired": key.as_str() })))
 }
 
 pub async fn ttl(cache: &Cache, key: &str, time: Option<Duration>) -> Outcome {
-    let key = key_of(cache, key)?;
+    let key = checked_key_of(cache, key, false).await?;
     let left = match time {
         Some(time) => cache.set_ttl(&key, time).await?.then_some(time),
         None => admin::inspect::<rmpv::Value>(cache, &key).await?.primary.map(|(_, left)| left),

@@ -258,3 +258,55 @@ fn failures_have_a_message_and_an_exit_code() {
         assert!(run.code == 2 && run.error.contains(cause) && !run.error.contains("hunter2"), "{}", run.error);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pattern_a_prefixed_key_and_a_list_of_addresses_are_refused() {
+    let shop = Shop::start(|builder| builder).await;
+    user(&shop.cache, "ada").await;
+    for command in ["evict", "expire", "evict --tag"] {
+        shop.says(&format!("{command} user:*"), 2, "no wildcard");
+    }
+    shop.says("evict shop:user:ada", 2, "without the prefix");
+    shop.says("evict --tag shop:users", 2, "without the prefix");
+    shop.says("evict shop:user:eve shop:{user:*}", 0, "evicted");
+    user(&shop.cache, "*").await;
+    shop.says("evict user:*", 0, "evicted shop:{user:*}");
+    shop.says("get user:ada", 0, "ada");
+
+    for list in ["10.0.0.1, 10.0.0.2", "10.0.0.1 10.0.0.0/8", "::1;::2"] {
+        let run = run_with(&[("CACHEABLE_REDIS", &shop.server.url())], &["block", list]);
+        assert!(run.code == 2 && run.error.contains("one at a time"), "{}", run.error);
+    }
+    shop.says("block Doe,John", 0, "blocked name:Doe,John");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn get_shows_a_uuid_as_one() {
+    #[cacheable(key = "id", cache = cache)]
+    async fn id(cache: &Cache) -> uuid::Uuid {
+        uuid::Uuid::from_u128(0x67e5_5044_10b1_426f_9247_bb68_0e5f_e0c8)
+    }
+    let shop = Shop::start(|builder| builder).await;
+    id(&shop.cache).await;
+    shop.says("get id", 0, "value    \"67e55044-10b1-426f-9247-bb680e5fe0c8\"");
+}
+
+#[test]
+fn the_variables_of_a_kubernetes_service_are_no_settings() {
+    let server = Server::start();
+    let url = server.url() + "?db=0";
+    let mut variables = vec![
+        ("CACHEABLE_REDIS", url.as_str()),
+        ("CACHEABLE_REDIS_SERVICE_HOST", "10.0.0.11"),
+        ("CACHEABLE_REDIS_SERVICE_PORT", "6379"),
+        ("CACHEABLE_REDIS_SERVICE_PORT_TCP_REDIS", "6379"),
+        ("CACHEABLE_REDIS_PORT", "tcp://10.0.0.11:6379"),
+        ("CACHEABLE_REDIS_PORT_6379_TCP", "tcp://10.0.0.11:6379"),
+        ("CACHEABLE_REDIS_PORT_6379_TCP_PROTO", "tcp"),
+        ("CACHEABLE_REDIS_PORT_6379_TCP_PORT", "6379"),
+        ("CACHEABLE_REDIS_PORT_6379_TCP_ADDR", "10.0.0.11"),
+    ];
+    assert_eq!(run_with(&variables, &["callers"]).error, "");
+    variables.push(("CACHEABLE_PORT", "6379"));
+    assert!(run_with(&variables, &["callers"]).error.contains("`CACHEABLE_PORT`: no such setting"));
+}

@@ -2,7 +2,7 @@
 
 use proc_macro2::Span;
 use syn::ext::IdentExt;
-use syn::{Error, FnArg, GenericParam, Ident, Result, Type, WherePredicate};
+use syn::{Error, FnArg, GenericArgument, GenericParam, Ident, PathArguments, Result, Type, WherePredicate};
 
 use crate::options::{Attribute, Options, Setting, suggest};
 use crate::signature::{Argument, Function, ungroup};
@@ -30,8 +30,8 @@ pub(crate) fn check(attribute: Attribute, options: &Options, function: &Function
     if matches!(attribute, Attribute::Cacheable | Attribute::Batch) {
         generics(options, function)?;
     }
-    if options.background.is_some() {
-        background(function)?;
+    if options.spawns_body() {
+        owned_arguments(if options.detach { "detach" } else { "background" }, function)?;
     }
     Ok(())
 }
@@ -43,14 +43,36 @@ pub(crate) fn arguments_outside_key<'f>(options: &Options, function: &'f Functio
         let name = argument.name.unraw().to_string();
         !(name.starts_with('_')
             || is_keyed_or_ignored(options, &name)
-            || tokens::find(&options.condition, &name).is_some()
             || options.each.as_ref().is_some_and(|each| each.list.unraw() == name))
     };
     function.arguments.iter().filter(is_outside).collect()
 }
 
+/// Arguments whose type is named like a database's transaction, as `sqlx::Transaction` and `DatabaseTransaction` are.
+pub(crate) fn transactions<'f>(options: &Options, function: &'f Function) -> Vec<&'f Argument> {
+    let is_transaction = |argument: &&Argument| {
+        argument.ty.as_ref().is_some_and(names_transaction) && !options.ignores(&argument.name.unraw().to_string())
+    };
+    function.arguments.iter().filter(is_transaction).collect()
+}
+
+fn names_transaction(ty: &Type) -> bool {
+    let last = match ungroup(ty) {
+        Type::Reference(reference) => return names_transaction(&reference.elem),
+        Type::Path(ty) => ty.path.segments.last(),
+        _ => None,
+    };
+    let is_inside = |argument: &GenericArgument| matches!(argument, GenericArgument::Type(ty) if names_transaction(ty));
+    last.is_some_and(|last| match &last.arguments {
+        PathArguments::AngleBracketed(inner) if last.ident == "Option" || last.ident == "Box" => {
+            inner.args.iter().any(is_inside)
+        }
+        _ => last.ident.to_string().ends_with("Transaction"),
+    })
+}
+
 fn is_keyed_or_ignored(options: &Options, name: &str) -> bool {
-    options.keys.iter().any(|key| key.mentions(name)) || options.ignored.iter().any(|ignored| ignored.unraw() == name)
+    options.keys.iter().any(|key| key.mentions(name)) || options.ignores(name)
 }
 
 fn key_count(attribute: Attribute, options: &Options) -> Result<()> {
@@ -167,7 +189,10 @@ fn lifetimes(options: &Options) -> Result<()> {
 fn ignored_names(options: &Options, function: &Function) -> Result<()> {
     for ignored in &options.ignored {
         let name = ignored.unraw().to_string();
-        if function.argument(&name).is_none() && !generic_names(function).any(|generic| generic == ignored) {
+        if name != "Self"
+            && function.argument(&name).is_none()
+            && !generic_names(function).any(|generic| generic == ignored)
+        {
             return Err(unknown_argument(&name, ignored.span(), function));
         }
     }
@@ -224,7 +249,7 @@ fn generics(options: &Options, function: &Function) -> Result<()> {
     Ok(())
 }
 
-fn background(function: &Function) -> Result<()> {
+fn owned_arguments(option: &str, function: &Function) -> Result<()> {
     for input in &function.signature.inputs {
         let is_exclusive = match input {
             FnArg::Receiver(receiver) => matches!(receiver.kind, syn::ReceiverKind::Reference(_, _, Some(_))),
@@ -235,7 +260,7 @@ fn background(function: &Function) -> Result<()> {
         if is_exclusive {
             return Err(Error::new_spanned(
                 input,
-                "`background` copies the arguments into a task, which a `&mut` does not allow",
+                format!("`{option}` copies the arguments into a task, which a `&mut` does not allow"),
             ));
         }
     }

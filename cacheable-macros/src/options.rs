@@ -35,6 +35,7 @@ use Attribute::{Batch, Cacheable, Evict, Put};
 const ALL: &[Attribute] = &[Cacheable, Batch, Put, Evict];
 const STORING: &[Attribute] = &[Cacheable, Batch, Put];
 const READING: &[Attribute] = &[Cacheable, Batch];
+const WRITING: &[Attribute] = &[Put, Evict];
 
 type ParseValue = fn(&mut Options, &Ident, ParseStream) -> Result<()>;
 
@@ -46,6 +47,7 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("condition",     ALL,           |o, _, i| code(i).map(|v| o.condition = Some(v))),
     ("cache",         ALL,           |o, _, i| code(i).map(|v| o.cache = Some(v))),
     ("crate",         ALL,           |o, _, i| assigned(i).map(|v| o.runtime = Some(v))),
+    ("ignore",        ALL,           |o, _, i| names(i).map(|v| o.ignored = v)),
     ("policy",        STORING,       |o, _, i| code(i).map(|v| o.base_policy = Some(v))),
     ("unless",        STORING,       |o, _, i| code(i).map(|v| o.unless = Some(v))),
     ("ttl",           STORING,       ttl),
@@ -54,7 +56,7 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("fallback",      STORING,       time),
     ("local",         STORING,       time),
     ("version",       STORING,       number),
-    ("ignore",        READING,       |o, _, i| names(i).map(|v| o.ignored = v)),
+    ("lossy",         STORING,       |o, n, i| flag(i).map(|v| o.set(n, Setting::Flag(v)))),
     ("sync",          READING,       |o, n, i| flag(i).map(|v| o.set(n, Setting::Flag(v)))),
     ("wait",          READING,       time),
     ("refresh_ahead", READING,       time),
@@ -65,7 +67,8 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("on_overload",   READING,       |o, _, i| code(i).map(|v| o.on_overload = Some(v))),
     ("background",    &[Cacheable],  |o, n, i| flag(i).map(|v| o.background = v.then(|| n.span()))),
     ("each",          &[Batch],      |o, _, i| assigned(i).map(|v| o.each = Some(v))),
-    ("admit",         &[Put, Evict], |o, _, i| named(i).map(|v| o.admit = Some(v))),
+    ("admit",         WRITING,       |o, _, i| named(i).map(|v| o.admit = Some(v))),
+    ("detach",        WRITING,       |o, _, i| flag(i).map(|v| o.detach = v)),
 ];
 
 #[derive(Default)]
@@ -78,7 +81,8 @@ pub(crate) struct Options {
     pub base_policy: Option<Expr>,
     /// Options that become a call of the `Policy` method with the same name.
     pub policy: Vec<(Ident, Setting)>,
-    pub ttl_of_value: Option<Expr>,
+    /// A `Duration`, or a closure that gives one.
+    pub ttl_expression: Option<Expr>,
     pub unless: Option<Expr>,
     pub ignored: Vec<Ident>,
     pub max_loads: Option<u32>,
@@ -87,6 +91,7 @@ pub(crate) struct Options {
     pub admit: Option<Named>,
     pub on_overload: Option<Expr>,
     pub background: Option<Span>,
+    pub detach: bool,
     pub each: Option<Each>,
 }
 
@@ -145,6 +150,15 @@ impl Options {
 
     pub fn setting(&self, name: &str) -> Option<&(Ident, Setting)> {
         self.policy.iter().find(|(option, _)| option == name)
+    }
+
+    /// Whether the body can run in a task of its own.
+    pub fn spawns_body(&self) -> bool {
+        self.background.is_some() || self.detach
+    }
+
+    pub fn ignores(&self, name: &str) -> bool {
+        self.ignored.iter().any(|ignored| ignored.unraw() == name)
     }
 
     fn set(&mut self, name: &Ident, setting: Setting) {
@@ -210,8 +224,10 @@ fn jitter(options: &mut Options, name: &Ident, input: ParseStream) -> Result<()>
 }
 
 fn ttl(options: &mut Options, name: &Ident, input: ParseStream) -> Result<()> {
-    if !input.peek2(syn::Lit) {
-        options.ttl_of_value = Some(assigned(input)?);
+    let ahead = input.fork();
+    let is_literal = assigned::<syn::Lit>(&ahead).is_ok() && (ahead.is_empty() || ahead.peek(Token![,]));
+    if !is_literal {
+        options.ttl_expression = Some(assigned(input)?);
         return Ok(());
     }
     let literal = quoted_time(input)?;
@@ -273,7 +289,7 @@ fn names(input: ParseStream) -> Result<Vec<Ident>> {
     }
     let list;
     syn::parenthesized!(list in input);
-    Ok(Punctuated::<Ident, Token![,]>::parse_terminated(&list)?.into_iter().collect())
+    Ok(Punctuated::<Ident, Token![,]>::parse_terminated_with(&list, Ident::parse_any)?.into_iter().collect())
 }
 
 fn named(input: ParseStream) -> Result<Named> {

@@ -1,7 +1,7 @@
 //! The annotated function, taken apart. Its body stays raw tokens, so that half-typed code keeps
 //! its own errors and completions.
 
-use proc_macro2::{Group, Span, TokenStream};
+use proc_macro2::{Delimiter, Group, Span, TokenStream};
 use quote::{ToTokens, quote};
 use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream, Parser};
@@ -18,6 +18,8 @@ pub(crate) struct Function {
     pub arguments: Vec<Argument>,
     /// What awaiting the function gives, with `_` for each `impl Trait`.
     pub output: Type,
+    /// A `#[cache_evict]` or `#[cache_put]` follows this attribute.
+    pub is_above_write: bool,
     pub body: TokenStream,
     pub body_span: Span,
     /// Present when `#[async_trait]` has boxed the body: its statements that unpack patterns.
@@ -42,7 +44,9 @@ impl Parse for Function {
         if input.peek(Token![;]) {
             return Err(input.error("there is no body to cache: put the attribute on the method in the `impl`"));
         }
-        let body: Group = input.parse()?;
+        // This also looks through the invisible group around a `$body:block`.
+        let body;
+        let braces = syn::braced!(body in input);
         let mut function = Self {
             head: quote!(#(#attributes)* #visibility #signature),
             arguments: Vec::new(),
@@ -50,8 +54,9 @@ impl Parse for Function {
                 ReturnType::Default => syn::parse_quote!(()),
                 ReturnType::Type(_, ty) => (**ty).clone(),
             },
-            body: body.stream(),
-            body_span: body.span(),
+            is_above_write: attributes.iter().any(is_write),
+            body: body.parse()?,
+            body_span: braces.span.join(),
             boxed: None,
             signature,
         };
@@ -76,10 +81,25 @@ impl Function {
     /// The function with `statements` for its body.
     pub fn with_body(&self, statements: TokenStream) -> TokenStream {
         let head = &self.head;
-        match &self.boxed {
-            None => quote!(#head { #statements }),
-            Some(patterns) => quote!(#head { Box::pin(async move { #(#patterns)* #statements }) }),
-        }
+        let body = self.braced(match &self.boxed {
+            None => statements,
+            Some(patterns) => quote!(Box::pin(async move { #(#patterns)* #statements })),
+        });
+        quote!(#head #body)
+    }
+
+    /// Puts the statements in the user's own braces. Coverage and the `dead_code` lint pass over code in a macro's.
+    pub fn braced(&self, statements: TokenStream) -> Group {
+        let mut block = Group::new(Delimiter::Brace, statements);
+        block.set_span(self.body_span);
+        block
+    }
+
+    /// Searches the body's text, since a format string can name a variable too.
+    pub fn body_may_use(&self, name: &Ident) -> bool {
+        let name = name.unraw().to_string();
+        let text = self.body.to_string();
+        text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
     }
 
     /// ```text
@@ -119,6 +139,10 @@ impl Function {
     }
 }
 
+fn is_write(attribute: &Attribute) -> bool {
+    attribute.path().segments.last().is_some_and(|last| last.ident == "cache_evict" || last.ident == "cache_put")
+}
+
 /// `let id = id;`, which `#[async_trait]` adds. Left in the body, it is unused if only the key names `id`.
 fn moves_argument(local: &syn::Local) -> bool {
     let (Pat::Ident(binding), Some(init)) = (&local.pat, &local.init) else { return false };
@@ -150,7 +174,7 @@ pub(crate) fn ungroup(ty: &Type) -> &Type {
     }
 }
 
-struct BoundNames(Vec<Ident>);
+pub(crate) struct BoundNames(pub Vec<Ident>);
 
 impl Visit<'_> for BoundNames {
     fn visit_pat_ident(&mut self, pattern: &syn::PatIdent) {

@@ -1,11 +1,16 @@
 //! Key templates such as `"user:<id>"`.
 
-use proc_macro2::Span;
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote};
 use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
-use syn::{Error, Ident, LitStr, Member, Result};
+use syn::punctuated::Punctuated;
+use syn::{Error, Expr, Ident, LitFloat, LitStr, Result, Token, token};
+
+use crate::tokens;
 
 pub(crate) struct Template {
+    pub text: String,
     pub span: Span,
     pub segments: Vec<Segment>,
 }
@@ -22,7 +27,9 @@ pub(crate) struct Placeholder {
     pub root: String,
     /// What follows the root in `<T::CONST>`.
     pub constant: Vec<Ident>,
-    pub fields: Vec<Member>,
+    /// The fields and method calls after that, each without its dot.
+    pub steps: Vec<TokenStream>,
+    pub has_call: bool,
     pub span: Span,
 }
 
@@ -40,18 +47,56 @@ impl Template {
         (!first.hashed && placeholders.next().is_none()).then_some(first)
     }
 
-    /// The text before the only placeholder, if nothing follows that.
+    /// The text before the only placeholder, if nothing follows that and it calls no method.
     pub fn head(&self) -> Option<(&str, &Placeholder)> {
         let head = match &self.segments[..] {
             [Segment::Text(text), _] => text,
             [_] => "",
             _ => return None,
         };
-        Some((head, self.only_placeholder()?))
+        Some((head, self.only_placeholder().filter(|only| !only.has_call)?))
     }
 
     pub fn mentions(&self, name: &str) -> bool {
-        self.placeholders().any(|placeholder| placeholder.root == name)
+        self.placeholders().any(|placeholder| placeholder.mentions(name))
+    }
+}
+
+impl Placeholder {
+    pub fn mentions(&self, name: &str) -> bool {
+        let steps = &self.steps;
+        self.root == name || tokens::find(&quote!(#(.#steps)*), name).is_some()
+    }
+
+    fn parse(input: ParseStream, span: Span) -> Result<Self> {
+        let name = || {
+            let name = Ident::parse_any(input)?;
+            identifier(&name.to_string(), span).ok_or_else(|| input.error("not a name"))
+        };
+        let hashed = input.parse::<Option<Token![#]>>()?.is_some();
+        let root = name()?.unraw().to_string();
+        let mut placeholder = Self { hashed, root, constant: Vec::new(), steps: Vec::new(), has_call: false, span };
+        while input.parse::<Option<Token![::]>>()?.is_some() {
+            placeholder.constant.push(name()?);
+        }
+        while !input.is_empty() {
+            input.parse::<Token![.]>()?;
+            // `pair.0.1` ends in one token.
+            let mut step = if input.peek(LitFloat) || input.peek(syn::LitInt) {
+                input.parse::<syn::Lit>()?.into_token_stream()
+            } else {
+                name()?.into_token_stream()
+            };
+            if input.peek(token::Paren) {
+                let inside;
+                let parentheses = syn::parenthesized!(inside in input);
+                let arguments = Punctuated::<Expr, Token![,]>::parse_terminated(&inside)?;
+                parentheses.surround(&mut step, |step| arguments.to_tokens(step));
+                placeholder.has_call = true;
+            }
+            placeholder.steps.push(step);
+        }
+        Ok(placeholder)
     }
 }
 
@@ -63,7 +108,7 @@ impl Parse for Template {
         let literal: LitStr = input.parse()?;
         let span = literal.span();
         let segments = split(&literal.value(), span).map_err(|message| Error::new(span, message))?;
-        Ok(Self { span, segments })
+        Ok(Self { text: literal.value(), span, segments })
     }
 }
 
@@ -84,9 +129,10 @@ fn split(mut rest: &str, span: Span) -> std::result::Result<Vec<Segment>, String
             return Err("put a `:` between placeholders, or different arguments could make one key".into());
         }
         let (inside, tail) = tail.split_once('>').ok_or("a `<` lacks its `>`")?;
-        let placeholder = placeholder(inside, span).ok_or_else(|| {
+        let parsed = LitStr::new(inside, span).parse_with(|input: ParseStream| Placeholder::parse(input, span));
+        let placeholder = parsed.map_err(|_| {
             format!(
-                "`<{}>` is not a placeholder: write `<arg>`, `<arg.field>`, `<T::CONST>` or `<#arg>`",
+                "`<{}>` is not a placeholder: write `<arg>`, `<arg.field>`, `<arg.method()>`, `<T::CONST>` or `<#arg>`",
                 inside.escape_debug()
             )
         })?;
@@ -109,25 +155,6 @@ fn check_text(text: &str) -> std::result::Result<(), &'static str> {
     } else {
         Ok(())
     }
-}
-
-fn placeholder(inside: &str, span: Span) -> Option<Placeholder> {
-    let inside = inside.trim();
-    let hashed = inside.strip_prefix('#');
-    let mut steps = hashed.unwrap_or(inside).split('.').map(str::trim);
-    let mut path = steps.next()?.split("::").map(|name| identifier(name, span));
-    let root = path.next()??.unraw().to_string();
-    let field = |name: &str| match name.parse() {
-        Ok(index) => Some(Member::Unnamed(syn::Index { index, span })),
-        Err(_) => identifier(name, span).map(Member::Named),
-    };
-    Some(Placeholder {
-        hashed: hashed.is_some(),
-        root,
-        constant: path.collect::<Option<_>>()?,
-        fields: steps.map(field).collect::<Option<_>>()?,
-        span,
-    })
 }
 
 /// Reads a name, making a keyword raw: `<item.type>` means `item.r#type`.

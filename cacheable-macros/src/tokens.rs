@@ -1,6 +1,6 @@
 //! Searches and rewrites on raw tokens, which also see inside macro calls.
 
-use proc_macro2::{Delimiter, Group, Ident, TokenStream, TokenTree};
+use proc_macro2::{Delimiter, Group, Ident, Span, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::ext::IdentExt;
 
@@ -53,6 +53,11 @@ pub(crate) fn rename_self(tokens: TokenStream, copy: &Ident) -> TokenStream {
         }]);
     }
     renamed
+}
+
+/// A variable of the expansion's own, of which there can be several.
+pub(crate) fn numbered(stem: &str, number: usize) -> Ident {
+    Ident::new(&format!("{stem}_{number}"), Span::mixed_site())
 }
 
 fn is_punct(token: &TokenTree, symbol: char) -> bool {

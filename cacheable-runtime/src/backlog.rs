@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
 
 use crate::clock::Moment;
@@ -26,6 +26,12 @@ pub(crate) enum Change {
     DistrustFilter(String),
     /// Stands for removals that overflowed: all that the slot's node holds must go.
     ClearSlot(u16),
+}
+
+impl Change {
+    pub fn removal(&self) -> Option<(Removal, &Key)> {
+        if let Self::Remove(removal, key) = self { Some((*removal, key)) } else { None }
+    }
 }
 
 impl fmt::Display for Change {
@@ -53,24 +59,68 @@ struct State {
     /// With a serial number, since a change may be owed anew while its replay is on the way.
     owed: HashMap<Change, u64>,
     serial: u64,
+    /// All removals of the writes that are owed in part. Until that part is delivered, a reader can build the others
+    /// from it, so they are removed again with it.
+    grouped: HashSet<Change>,
+    /// Stands for those that overflowed.
+    grouped_slots: HashSet<u16>,
     /// Repeats of changes whose writes had no clear outcome, in order of time.
     repeats: VecDeque<(Moment, Change)>,
     has_replayer: bool,
 }
 
-impl Backlog {
-    pub fn owe(&self, redis: &Redis, change: Change) {
-        let mut state = self.state.write();
+impl State {
+    fn owe(&mut self, redis: &Redis, change: Change) {
         let change = match change {
-            change if state.owed.len() < CAPACITY || state.owed.contains_key(&change) => change,
+            change if self.owed.len() < CAPACITY || self.owed.contains_key(&change) => change,
             Change::Admit { filter, .. } => Change::DistrustFilter(filter),
             Change::Remove(_, key) => Change::ClearSlot(redis.slot(&key)),
             summary => summary,
         };
-        state.serial += 1;
-        let serial = state.serial;
-        state.owed.insert(change, serial);
+        self.serial += 1;
+        self.owed.insert(change, self.serial);
+    }
+}
+
+impl Backlog {
+    /// `group` is all changes of the write that the `failed` ones are part of.
+    pub fn owe(&self, redis: &Redis, failed: &[&Change], group: &[Change]) {
+        let mut state = self.state.write();
+        failed.iter().for_each(|&change| state.owe(redis, change.clone()));
         self.has_debts.store(true, Ordering::SeqCst);
+        if group.iter().filter_map(Change::removal).nth(1).is_none() {
+            return;
+        }
+        for change in group {
+            let Some((_, key)) = change.removal() else { continue };
+            if state.grouped.len() < CAPACITY {
+                state.grouped.insert(change.clone());
+            } else if !state.grouped.contains(change) {
+                state.grouped_slots.insert(redis.slot(key));
+            }
+        }
+    }
+
+    pub fn is_grouped(&self, change: &Change) -> bool {
+        self.state.read().grouped.contains(change)
+    }
+
+    pub fn grouped(&self) -> Vec<Change> {
+        self.state.read().grouped.iter().cloned().collect()
+    }
+
+    /// Forgets the groups once none of them is owed anything. `cleared` are slots that have just been cleared.
+    pub fn release_groups(&self, redis: &Redis, cleared: &HashSet<u16>) {
+        let mut state = self.state.write();
+        let is_awaited = |change: &Change| matches!(change, Change::ClearSlot(_)) || state.grouped.contains(change);
+        if state.grouped.is_empty() || state.owed.keys().any(is_awaited) {
+            return;
+        }
+        state.grouped = HashSet::default();
+        for slot in std::mem::take(&mut state.grouped_slots).into_iter().filter(|slot| !cleared.contains(slot)) {
+            state.owe(redis, Change::ClearSlot(slot));
+            self.has_debts.store(true, Ordering::SeqCst);
+        }
     }
 
     /// When the list is full, its oldest is given back to be delivered early.

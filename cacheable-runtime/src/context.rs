@@ -9,13 +9,41 @@ use parking_lot::Mutex;
 use tokio::task::futures::TaskLocalFuture;
 
 use crate::backlog::Change;
-use crate::key::Key;
+use crate::key::{Key, distinct_tags};
 use crate::observe::{Caller, Site};
 use crate::state::{Cache, State};
 
 pub(crate) static INSTALLED: OnceLock<Cache> = OnceLock::new();
 
-pub(crate) type Postponed = Arc<Mutex<Vec<(Cache, Change)>>>;
+/// Changes that wait for the end of an enclosing future. A detached write can outlive that, and then finds it closed.
+#[derive(Clone)]
+pub(crate) struct Postponed(Arc<Mutex<Option<ChangesByCache>>>);
+
+pub(crate) type ChangesByCache = Vec<(Cache, Vec<Change>)>;
+
+impl Postponed {
+    pub fn new() -> Self {
+        Self(Arc::new(Mutex::new(Some(Vec::new()))))
+    }
+
+    /// Takes the changes out of the list, unless it is closed.
+    pub fn take_over(&self, cache: &Cache, changes: &mut Vec<Change>) {
+        let mut groups = self.0.lock();
+        let Some(groups) = groups.as_mut().filter(|_| !changes.is_empty()) else { return };
+        match groups.iter_mut().find(|(known, _)| Arc::ptr_eq(&known.state, &cache.state)) {
+            Some((_, known)) => known.append(changes),
+            None => groups.push((cache.clone(), std::mem::take(changes))),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.lock().is_some()
+    }
+
+    pub fn close(&self) -> ChangesByCache {
+        self.0.lock().take().unwrap_or_default()
+    }
+}
 
 tokio::task_local! {
     static CONTEXT: Context;
@@ -27,6 +55,8 @@ pub(crate) struct Context {
     pub held: Option<Arc<Held>>,
     /// Inside `deferred`: the changes that wait for its end.
     pub deferred: Option<Postponed>,
+    /// The changes of the innermost write. An attribute that is stacked on it adds its own.
+    pub write: Option<Postponed>,
     pub caller: Option<Arc<Caller>>,
     pub errand: Option<Arc<Errand>>,
 }
@@ -35,6 +65,11 @@ pub(crate) struct Context {
 pub(crate) struct Held {
     pub cache: Cache,
     pub keys: HashSet<Key>,
+    /// The tags that it evicts.
+    pub tags: HashSet<Key>,
+    /// Its result is to be stored, so it must not be built from a value that may be old.
+    pub is_load: bool,
+    pub has_used_backup: AtomicBool,
     /// The function whose `max_loads` slot it has.
     pub slot_of: Option<&'static Site>,
     pub has_unlocked_slot: bool,
@@ -69,15 +104,38 @@ impl Context {
         CONTEXT.scope(self, future)
     }
 
+    fn enclosing(&self) -> impl Iterator<Item = &Held> {
+        std::iter::successors(self.held.as_deref(), |held| held.outer.as_deref())
+    }
+
     pub fn holds(&self, state: &State, test: impl Fn(&Held) -> bool) -> bool {
-        let mut enclosing = std::iter::successors(self.held.as_deref(), |held| held.outer.as_deref());
-        enclosing.any(|held| std::ptr::eq(&*held.cache.state, state) && test(held))
+        self.enclosing().any(|held| std::ptr::eq(&*held.cache.state, state) && test(held))
     }
 
     /// Whether a read of this key runs straight through.
     #[inline]
-    pub fn bypasses(&self, state: &State, key: &Key) -> bool {
-        self.deferred.is_some() || (self.held.is_some() && self.holds(state, |held| held.keys.contains(key)))
+    pub fn bypasses(&self, state: &State, key: &Key, tags: &[Key]) -> bool {
+        let is_evicted = |held: &Held| {
+            !held.tags.is_empty() && distinct_tags(tags).iter().flatten().any(|tag| held.tags.contains(tag))
+        };
+        self.deferred.is_some()
+            || (self.held.is_some() && self.holds(state, |held| held.keys.contains(key) || is_evicted(held)))
+    }
+
+    /// Whether a read must pass over what this process holds of a Redis cache. That can be a second old, and a body
+    /// around the read would store it for a whole `ttl`.
+    pub fn needs_current(&self, state: &State) -> bool {
+        state.redis.is_some() && self.enclosing().any(|held| held.is_load)
+    }
+
+    /// Keeps the bodies around a call from storing what they make of its answer.
+    pub fn note_backup(&self) {
+        self.enclosing().for_each(|held| held.has_used_backup.store(true, Ordering::Relaxed));
+    }
+
+    /// Whether a call inside the innermost body answered with a backup.
+    pub fn has_used_backup(&self) -> bool {
+        self.held.as_ref().is_some_and(|held| held.has_used_backup.load(Ordering::Relaxed))
     }
 }
 

@@ -85,7 +85,7 @@ impl World {
             version
         });
         let put = probe::<u64>().shape().put(&SITE, &const { Policy::new() }, "row".into(), &[]);
-        let version = put.write(Changes::new(Target::Explicit(&self.cache)), body, |_, _| ()).await;
+        let version = put.write(Changes::new(&SITE, Target::Explicit(&self.cache)), body, |_, _| ()).await;
         self.acknowledged.fetch_max(version, SeqCst);
     }
 

@@ -48,6 +48,7 @@ mod context;
 mod error;
 mod filter;
 mod handle;
+mod instance;
 #[cfg(test)]
 mod interleavings;
 mod key;
@@ -62,15 +63,16 @@ mod shape;
 mod state;
 mod subject;
 mod tasks;
+mod type_names;
 mod write;
 
-/// Takes `key` (one template or a list), `tags`, `condition`, `admit`, `cache` and `crate`. In a template,
-/// `<result.id>` names the returned value.
+/// Takes `key` (one template or a list), `tags`, `condition`, `admit`, `detach`, `ignore`, `cache` and `crate`. In a
+/// template, `<result.id>` names the returned value, and a list also stands for each of its items.
 ///
 /// If the body fails, panics or is dropped, its write may still happen, so the key is expired at once and
 /// again a lease later.
 pub use cacheable_macros::cache_evict;
-/// Takes `key`, `admit`, `condition`, `unless`, `cache`, `crate`, and the options of [`cacheable`] that
+/// Takes `key`, `admit`, `detach`, `ignore`, `condition`, `unless`, `cache`, `crate`, and the options of [`cacheable`] that
 /// describe an entry. Give it the same `version` and `tags` as the reader, best through a shared `policy`.
 ///
 /// Of two puts that race, neither can know whose row is newer, so the key ends up evicted.
@@ -79,9 +81,9 @@ pub use cacheable_macros::cache_put;
 ///
 /// | Option | Meaning |
 /// |---|---|
-/// | `key = "user:<id>"` | required: `<arg>`, `<arg.field>`, `<self.field>`, `<T::CONST>`, `<#hashed>` |
+/// | `key = "user:<id>"` | required: `<arg>`, `<arg.field>`, `<arg.method()>`, `<self.field>`, `<T::CONST>`, `<#hashed>` |
 /// | `ignore(trace_id)` | arguments that cannot change the answer |
-/// | `ttl = "10m"` | also `"never"`, or a closure from `&Value` to `Duration` |
+/// | `ttl = "10m"` | also `"never"`, a `Duration`, or a closure from `&Value` to `Duration` |
 /// | `jitter = "1..5m"` | a random addition to the life; also `"10%"` |
 /// | `null_ttl = "5m"` | the life of a `None` |
 /// | `sync = true`, `wait = "3s"` | wait for another process's load, and for how long |
@@ -93,6 +95,7 @@ pub use cacheable_macros::cache_put;
 /// | `filter = "users"` | answer `None` if the filter lacks the id |
 /// | `tags = ["users"]` | groups for `evict_tag` |
 /// | `condition = id > 0`, `unless = \|user\| user.is_guest` | skip the cache, or only the store |
+/// | `lossy = true` | store a value even if it reads back as another |
 /// | `version = 2` | entries of another version are misses |
 /// | `policy = USERS` | a constant [`Policy`] that other options override |
 /// | `max_loads = 16`, `on_overload = \|e\| Err(e.into())` | limit bodies, and shed calls that wait too long |
@@ -137,12 +140,18 @@ pub use crate::state::Cache;
 pub mod __private {
     pub use crate::context::Target;
     pub use crate::handle::admin;
-    pub use crate::key::{KeyBuilder, argument, part};
+    pub use crate::key::{KeyBuilder, advice, argument, part};
     pub use crate::observe::{Site, name_of};
     pub use crate::policy::Policy;
     pub use crate::read::{Begun, Looked};
+    pub use crate::rules::keep;
     pub use crate::shape::probe;
     pub use crate::write::Changes;
+
+    /// The name of a closure's type, which holds the type arguments of the function around it.
+    pub fn instance_of<Closure>(_: Closure) -> &'static str {
+        std::any::type_name::<Closure>()
+    }
 
     pub const fn millis(millis: u64) -> std::time::Duration {
         std::time::Duration::from_millis(millis)

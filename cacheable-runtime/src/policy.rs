@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use crate::instance::InstancePath;
+
 /// Anything longer counts as never, which keeps sums of times inside Redis's range.
 pub(crate) const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const DEFAULT_NULL_TTL: Duration = Duration::from_secs(30);
 
 /// The options of an entry as a value: for [`Cache::get_or_load`](crate::Cache::get_or_load), or as
 /// a constant that several functions share through `policy = USERS`.
@@ -20,7 +23,7 @@ pub(crate) const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub struct Policy {
     pub(crate) ttl: Option<Duration>,
     jitter: Jitter,
-    null_ttl: Duration,
+    null_ttl: Option<Duration>,
     pub(crate) sync: bool,
     pub(crate) wait: Duration,
     pub(crate) fallback: Duration,
@@ -28,10 +31,14 @@ pub struct Policy {
     pub(crate) hot_ttl: Duration,
     pub(crate) local: Duration,
     pub(crate) version: u32,
+    pub(crate) lossy: bool,
+    pub(crate) instance: Option<InstancePath>,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Jitter {
+    /// A tenth of the `ttl`.
+    Default,
     Range(Duration, Duration),
     Percent(u32),
 }
@@ -55,12 +62,12 @@ impl Policy {
     /// The `ttl` of an entry that does not expire.
     pub const NEVER: Duration = Duration::MAX;
 
-    /// The defaults: the cache's `default_ttl` with 10% jitter, and 30 s for a `None`.
+    /// The defaults: the cache's `default_ttl` with 10% jitter, and for a `None` 30 s, or the `ttl` if that is shorter.
     pub const fn new() -> Self {
         Self {
             ttl: None,
-            jitter: Jitter::Percent(10),
-            null_ttl: Duration::from_secs(30),
+            jitter: Jitter::Default,
+            null_ttl: None,
             sync: false,
             wait: Duration::from_secs(10),
             fallback: Duration::ZERO,
@@ -68,6 +75,8 @@ impl Policy {
             hot_ttl: Duration::ZERO,
             local: Duration::ZERO,
             version: 0,
+            lossy: false,
+            instance: None,
         }
     }
 
@@ -88,7 +97,7 @@ impl Policy {
 
     /// How long a `None` lives. Zero stores none.
     pub const fn null_ttl(self, null_ttl: Duration) -> Self {
-        Self { null_ttl, ..self }
+        Self { null_ttl: Some(null_ttl), ..self }
     }
 
     /// Whether to wait for another process's load instead of loading too.
@@ -126,18 +135,37 @@ impl Policy {
         Self { version, ..self }
     }
 
+    /// Stores a value even if it reads back as another, such as one with a `#[serde(skip)]` field.
+    pub const fn lossy(self, lossy: bool) -> Self {
+        Self { lossy, ..self }
+    }
+
+    #[doc(hidden)]
+    pub const fn instance(self, path: fn() -> &'static str) -> Self {
+        Self { instance: Some(path), ..self }
+    }
+
     /// `None` if the value is not to be stored.
     pub(crate) fn life_of_value(&self, ttl: Duration) -> Option<Life> {
         let extra = match self.jitter {
+            Jitter::Default => draw(ttl / 10),
             Jitter::Range(least, most) => least.min(most).saturating_add(draw(least.abs_diff(most))),
             Jitter::Percent(percent) => draw((ttl / 100).saturating_mul(percent)),
         };
         Life::new(ttl, extra, self.fallback)
     }
 
+    /// For a `ttl` that comes from the value. That is often a deadline, so the default jitter shortens it.
+    pub(crate) fn life_within(&self, ttl: Duration) -> Option<Life> {
+        match self.jitter {
+            Jitter::Default if ttl <= LONGEST => Life::new(ttl - draw(ttl / 10), Duration::ZERO, self.fallback),
+            _ => self.life_of_value(ttl),
+        }
+    }
+
     /// A `None` gets neither jitter nor a backup: both would hide a new row for longer.
-    pub(crate) fn life_of_absence(&self) -> Option<Life> {
-        Life::new(self.null_ttl, Duration::ZERO, Duration::ZERO)
+    pub(crate) fn life_of_absence(&self, ttl: Duration) -> Option<Life> {
+        Life::new(self.null_ttl.unwrap_or(DEFAULT_NULL_TTL.min(ttl)), Duration::ZERO, Duration::ZERO)
     }
 
     /// How long before its expiry a value of this lifetime is due for a reload.

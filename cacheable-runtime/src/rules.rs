@@ -1,19 +1,50 @@
-//! The options that look at a loaded value: a `ttl` closure and `unless`.
+//! The options that are evaluated in each call: a `ttl` expression or closure, and `unless`.
 
 use std::time::Duration;
 
-use crate::codec::Typed;
-use crate::subject::Loaded;
+use crate::codec::{Comparison, Traits, Typed};
+use crate::subject::{Loaded, Subject};
 
 pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
     pub(crate) typed: &'static Typed<T>,
-    ttl: Option<Ttl>,
+    comparison: Comparison,
+    ttl: Option<Duration>,
+    ttl_of_value: Option<Ttl>,
     unless: Option<Unless>,
 }
 
 impl<T> Rules<T> {
     pub(crate) fn new(typed: &'static Typed<T>) -> Self {
-        Self { typed, ttl: None, unless: None }
+        Self { typed, comparison: Comparison::default(), ttl: None, ttl_of_value: None, unless: None }
+    }
+}
+
+/// What `ttl = expression` takes. `Marker` keeps the two impls apart.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a `ttl`",
+    label = "write a time like \"5m\", a `std::time::Duration`, or a closure from `&{T}` to `Duration`"
+)]
+pub trait Lifetime<T, Marker> {
+    type OfValue: Fn(&T) -> Duration;
+
+    fn split(self) -> (Option<Duration>, Option<Self::OfValue>);
+}
+
+#[diagnostic::do_not_recommend]
+impl<T> Lifetime<T, Duration> for Duration {
+    type OfValue = fn(&T) -> Duration;
+
+    fn split(self) -> (Option<Duration>, Option<Self::OfValue>) {
+        (Some(self), None)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, F: Fn(&T) -> Duration> Lifetime<T, ()> for F {
+    type OfValue = F;
+
+    fn split(self) -> (Option<Duration>, Option<F>) {
+        (None, Some(self))
     }
 }
 
@@ -24,23 +55,70 @@ pub struct Ruled<Runner, T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -
 }
 
 impl<Runner, T, Ttl, Unless> Ruled<Runner, T, Ttl, Unless> {
-    pub fn ttl<New: Fn(&T) -> Duration>(self, ttl: New) -> Ruled<Runner, T, New, Unless> {
-        let Rules { typed, unless, .. } = self.rules;
-        Ruled { runner: self.runner, rules: Rules { typed, ttl: Some(ttl), unless } }
+    /// `find` is generated code, since only that can see which traits `T` has.
+    #[inline]
+    pub fn compare(mut self, find: fn(Traits<T>) -> Comparison) -> Self {
+        self.rules.comparison = find(Traits::NEW);
+        self
+    }
+
+    pub fn ttl<New: Lifetime<T, Marker>, Marker>(self, ttl: New) -> Ruled<Runner, T, New::OfValue, Unless> {
+        let Rules { typed, comparison, unless, .. } = self.rules;
+        let (ttl, ttl_of_value) = ttl.split();
+        Ruled { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless } }
+    }
+
+    pub fn ttl_of_value<New: Fn(&T) -> Duration>(self, ttl: New) -> Ruled<Runner, T, New, Unless> {
+        self.ttl::<New, ()>(ttl)
     }
 
     pub fn unless<New: Fn(&T) -> bool>(self, unless: New) -> Ruled<Runner, T, Ttl, New> {
-        let Rules { typed, ttl, .. } = self.rules;
-        Ruled { runner: self.runner, rules: Rules { typed, ttl, unless: Some(unless) } }
+        let Rules { typed, comparison, ttl, ttl_of_value, .. } = self.rules;
+        Ruled { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless: Some(unless) } }
     }
 }
 
 impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
-    pub(crate) fn apply(&self, value: Option<&T>) -> Loaded {
+    pub(crate) fn apply(&self, subject: &Subject, value: Option<&T>) -> Loaded {
+        let codec = subject.state().tuning.codec;
+        // Measured first, since the clone recurses as deep as the value goes.
+        let copy = |value: &T| Ok((self.typed.erased.survey(value, codec)?, (self.typed.erase)(value)));
         Loaded {
-            value: value.map(|value| (self.typed.erase)(value)),
-            ttl: self.ttl.as_ref().zip(value).map(|(ttl, value)| ttl(value)),
+            value: value.map(copy).transpose(),
+            comparison: self.comparison,
+            ttl: self.ttl,
+            ttl_of_value: self.ttl_of_value.as_ref().zip(value).map(|(ttl, value)| ttl(value)),
             is_excluded: self.unless.as_ref().zip(value).is_some_and(|(unless, value)| unless(value)),
+            is_from_backup: false,
         }
+    }
+}
+
+/// Lets a closure use an argument that the body takes: through a clone if there can be one, and else a reference.
+pub struct Keep<'a, T: ?Sized>(KeepBorrowed<'a, T>);
+pub struct KeepBorrowed<'a, T: ?Sized>(&'a T);
+
+#[doc(hidden)]
+pub fn keep<T: ?Sized>(value: &T) -> Keep<'_, T> {
+    Keep(KeepBorrowed(value))
+}
+
+impl<T: Clone> Keep<'_, T> {
+    pub fn kept(&self) -> Box<T> {
+        Box::new(self.0.0.clone())
+    }
+}
+
+impl<'a, T: ?Sized> KeepBorrowed<'a, T> {
+    pub fn kept(&self) -> &'a T {
+        self.0
+    }
+}
+
+impl<'a, T: ?Sized> std::ops::Deref for Keep<'a, T> {
+    type Target = KeepBorrowed<'a, T>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
     }
 }

@@ -5,14 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::clock::Moment;
-use crate::codec::{Erased, Header, Stored, ValueType};
+use crate::codec::{
+    Candidate, Checks, Comparison, Encoded, Erased, Header, Limit, MAX_VALUE_BYTES, Stored, Survey, ValueType,
+};
 use crate::error::BoxError;
-use crate::key::Key;
+use crate::instance::Instance;
+use crate::key::{Key, distinct_tags};
 use crate::local::{Entry, Kind, Original, TagCells};
 use crate::observe::{Count, Function, Site, Warning};
 use crate::policy::{Life, Policy};
 use crate::redis::{Attempt, Failure, Lock, LockRequest, Outcome, Redis, TagTokens, nonce, together};
 use crate::state::{Cache, State};
+
+pub(crate) const OTHER_INSTANCE: &str = "it was written for other type arguments of a generic `impl` or trait: put a \
+    constant such as `<T::NAME>` in the key, or write `ignore(Self)` if they cannot change the answer";
 
 pub(crate) struct Subject {
     pub cache: Cow<'static, Cache>,
@@ -22,13 +28,26 @@ pub(crate) struct Subject {
     pub key: Key,
     pub tags: Vec<Key>,
     pub kind: Kind,
+    pub instance: Option<Instance>,
 }
 
 /// What a body produced, and what `ttl` and `unless` made of it.
 pub(crate) struct Loaded {
-    pub value: Stored,
+    /// An error if the value could not even be cloned.
+    pub value: Result<Option<(Survey, Erased)>, Limit>,
+    pub comparison: Comparison,
     pub ttl: Option<Duration>,
+    pub ttl_of_value: Option<Duration>,
     pub is_excluded: bool,
+    /// A call inside the body answered with a backup. Storing the result would make that old value look new.
+    pub is_from_backup: bool,
+}
+
+impl Loaded {
+    /// `None` if the value could not be cloned.
+    pub fn stored(&self) -> Option<Stored> {
+        self.value.as_ref().ok().map(|value| value.as_ref().map(|(_, value)| Erased::clone(value)))
+    }
 }
 
 /// The right to store in Redis, with the tags as they were before the body ran.
@@ -38,7 +57,7 @@ pub(crate) struct Grant {
 }
 
 impl Subject {
-    /// `None` if an argument could not be written into the key or a tag.
+    /// `None` if an argument could not be written into the key or a tag, or there are too many tags.
     pub fn new(
         cache: Cow<'static, Cache>,
         site: &'static Site,
@@ -47,18 +66,24 @@ impl Subject {
         key: &Key,
         tags: &[Key],
     ) -> Option<Self> {
+        let function = cache.state.functions.of(site);
         if key.is_broken() || tags.iter().any(Key::is_broken) {
-            cache.state.functions.of(site).warn_once(
+            function.warn_once(
                 Warning::BrokenKey,
                 key,
-                &"an argument's Display or Serialize failed",
+                &"an argument's Display or Serialize failed, or it is too deep",
             );
             return None;
         }
-        let distinct = tags.iter().enumerate().filter(|&(index, tag)| !tags[..index].contains(tag));
+        let Some(distinct) = distinct_tags(tags) else {
+            function.count(Count::Unstorable);
+            function.warn_once(Warning::Unstorable, key, &"a list gives it over 255 tags");
+            return None;
+        };
         Some(Self {
             kind: Kind::new(value_type.id, policy.version, tags),
-            tags: distinct.map(|(_, tag)| tag.clone()).collect(),
+            instance: policy.instance.and_then(|path| function.instance(path)),
+            tags: distinct,
             key: key.clone(),
             policy: *policy,
             cache,
@@ -85,24 +110,33 @@ impl Subject {
         self.function().warn_once(Warning::Unreadable, &self.key, reason);
     }
 
-    fn refuse(&self, reason: &dyn std::fmt::Display) {
+    pub fn refuse(&self, reason: &dyn std::fmt::Display) {
         self.count(Count::Unstorable);
         self.function().warn_once(Warning::Unstorable, &self.key, reason);
     }
 
     /// `None` if nothing is to be stored.
     pub fn life(&self, loaded: &Loaded) -> Option<Life> {
-        match loaded.value {
-            _ if loaded.is_excluded => None,
-            None => self.policy.life_of_absence(),
-            Some(_) if self.value_type.is_result() => {
+        let ttl = loaded.ttl.or(self.policy.ttl).unwrap_or(self.state().tuning.default_ttl);
+        match (&loaded.value, loaded.ttl_of_value) {
+            _ if loaded.is_excluded || loaded.is_from_backup => None,
+            (Err(limit), _) => {
+                self.refuse(limit);
+                None
+            }
+            (Ok(None), _) => self.policy.life_of_absence(ttl),
+            _ if self.value_type.is_result() => {
                 self.refuse(&"the value is itself a `Result`, which could hold an error");
                 None
             }
-            Some(_) => {
-                self.policy.life_of_value(loaded.ttl.or(self.policy.ttl).unwrap_or(self.state().tuning.default_ttl))
-            }
+            (_, Some(ttl)) => self.policy.life_within(ttl),
+            (_, None) => self.policy.life_of_value(ttl),
         }
+    }
+
+    /// Whether this call may use a value that was loaded by `writer`.
+    pub fn is_served_by(&self, writer: Option<u16>) -> bool {
+        self.instance.zip(writer).is_none_or(|(own, writer)| own.id == writer)
     }
 
     pub fn check_backlog(&self, redis: &Redis) -> Outcome<()> {
@@ -124,14 +158,16 @@ impl Subject {
             let (header, payload) = Header::decode(bytes).ok_or("it is not an entry of a known format")?;
             if header.version != self.policy.version {
                 return Err(format!("it has version {}", header.version).into());
-            } else if header.fingerprint != (self.value_type.fingerprint)() || (header.is_absent && !is_optional) {
+            } else if header.is_absent && !is_optional {
                 return Err("it was written with another type".into());
+            } else if !self.is_served_by(header.checks().map(|checks| checks.instance).filter(|&id| id != 0)) {
+                return Err(OTHER_INSTANCE.into());
             } else if header.tag_tokens.len() != self.tags.len() {
                 return Err("it was written with other tags".into());
             } else if tokens != Some(&header.tag_tokens) {
                 return Ok(None);
             }
-            let value = (!header.is_absent).then(|| (self.value_type.decode)(header.codec, payload)).transpose()?;
+            let value = self.value_type.decode_entry(&header, payload, self.policy.lossy)?;
             Ok(Some((value, header)))
         };
         read().inspect_err(|reason| self.reject(reason)).ok()?
@@ -142,14 +178,13 @@ impl Subject {
         &self,
         redis: &Redis,
         grant: Grant,
-        value: &Stored,
+        loaded: &Loaded,
         life: &mut Option<Life>,
         is_put: bool,
     ) -> Outcome<bool> {
-        let write_id = nonce();
-        let bytes = life.and_then(|_| self.seal(value, write_id, &grant.tokens));
-        *life = life.filter(|_| bytes.is_some());
-        let is_accepted = grant.lock.store(bytes.as_deref().zip(*life), is_put).await?;
+        let sealed = life.and_then(|_| self.seal(loaded, &grant.tokens));
+        *life = life.filter(|_| sealed.is_some());
+        let is_accepted = grant.lock.store(sealed.as_ref().map(|(bytes, _)| &bytes[..]).zip(*life), is_put).await?;
         if !is_accepted || self.tags.is_empty() {
             return Ok(is_accepted);
         }
@@ -157,33 +192,39 @@ impl Subject {
             life.primary.max(self.policy.hot_ttl).saturating_add(life.fallback)
         });
         let are_current = redis.hold_tags(&self.tags, longest, false).await? == Some(grant.tokens);
-        if !are_current {
+        if let Some((_, write_id)) = sealed.filter(|_| !are_current) {
             // No reader would accept it, so this only frees the memory.
             redis.discard(&self.key, write_id).await?;
         }
         Ok(are_current)
     }
 
-    fn seal(&self, value: &Stored, write_id: u64, tokens: &TagTokens) -> Option<Vec<u8>> {
-        let codec = self.state().tuning.codec;
+    /// The entry's bytes and its write id.
+    fn seal(&self, loaded: &Loaded, tokens: &TagTokens) -> Option<(Vec<u8>, u64)> {
+        let encoded = match loaded.value.as_ref().ok()? {
+            Some((survey, value)) => Some(self.encode(value, *survey, loaded.comparison)?),
+            None => None,
+        };
+        let field_names = encoded.as_ref().and_then(|encoded| encoded.field_names);
+        let checks = Checks { field_names: field_names.unwrap_or(0), instance: self.instance.map_or(0, |own| own.id) };
+        let has_checks = field_names.is_some() || self.instance.is_some();
         let header = Header {
-            codec,
-            is_absent: value.is_none(),
+            encoding: encoded.as_ref().map_or(self.state().tuning.codec.into(), |encoded| encoded.encoding),
+            is_absent: encoded.is_none(),
             version: self.policy.version,
-            fingerprint: (self.value_type.fingerprint)(),
-            write_id,
+            fingerprint: (self.value_type.fingerprint)().hash,
+            write_id: if has_checks { checks.write_id(nonce()) } else { nonce() },
             written_at: 0,
             expires_at: 0,
             tag_tokens: tokens.clone(),
         };
-        let mut bytes = header.encode();
-        if let Some(value) = value {
-            self.value_type
-                .encode_faithfully(value, codec, &mut bytes)
-                .inspect_err(|reason| self.refuse(reason))
-                .ok()?;
-        }
-        Some(bytes)
+        Some((header.encode(encoded.as_ref().map_or(&[], |encoded| &encoded.bytes)), header.write_id))
+    }
+
+    fn encode(&self, value: &Erased, survey: Survey, comparison: Comparison) -> Option<Encoded> {
+        let candidate = Candidate { value, survey, comparison, is_lossy: self.policy.lossy };
+        let encoded = self.value_type.encode_faithfully(&candidate, self.state().tuning.codec);
+        encoded.inspect_err(|reason| self.refuse(reason)).ok()
     }
 
     /// When an entry stops being a plain hit.
@@ -191,13 +232,21 @@ impl Subject {
         if value.is_some() { expires_at - self.policy.refresh_lead(lifetime) } else { expires_at }
     }
 
-    /// A local copy of an entry in Redis.
-    pub fn copy(&self, value: &Stored, fresh_until: Moment, tags: &TagCells) -> Entry {
-        let bytes = value.as_ref().map_or(0, |value| (self.value_type.survey)(&**value).bytes);
+    /// A local copy of an entry in Redis, unless it is too large for that.
+    pub fn copy(&self, value: &Stored, fresh_until: Moment, tags: &TagCells) -> Option<Entry> {
+        let survey = value.as_ref().map(|value| self.value_type.survey(&**value, self.state().tuning.codec));
+        let entry = self.entry(value, survey.transpose().ok()?.unwrap_or_default().bytes, fresh_until, tags);
+        let room = self.state().local.check_room(&self.key, &entry);
+        room.inspect_err(|reason| self.function().warn_once(Warning::NoLocalCopy, &self.key, reason)).ok()?;
+        Some(entry)
+    }
+
+    fn entry(&self, value: &Stored, bytes: usize, fresh_until: Moment, tags: &TagCells) -> Entry {
         Entry {
             value: value.clone(),
             shortcut: value.as_ref().and_then(|value| (self.value_type.shortcut)(&**value)),
             kind: self.kind,
+            instance: self.instance,
             fresh_until,
             tags: tags.clone(),
             weight: u32::try_from(bytes).unwrap_or(u32::MAX),
@@ -206,12 +255,18 @@ impl Subject {
     }
 
     /// An entry for the local tier alone, whose life starts at `written_at`.
-    pub fn original(&self, value: &Stored, life: Life, written_at: Moment, tags: &TagCells) -> Option<Entry> {
-        let value = match value {
-            Some(value) if cfg!(debug_assertions) => {
-                Some(self.round_trip(value).inspect_err(|reason| self.refuse(reason)).ok()?)
+    pub fn original(&self, loaded: &Loaded, life: Life, written_at: Moment, tags: &TagCells) -> Option<Entry> {
+        let (value, bytes) = match loaded.value.as_ref().ok()? {
+            None => (None, 0),
+            // The value as Redis would give it back, so that tests in memory meet what production will.
+            Some((survey, value)) if cfg!(debug_assertions) => {
+                (Some(self.encode(value, *survey, loaded.comparison)?.decoded), survey.bytes)
             }
-            _ => value.clone(),
+            Some((survey, _)) if survey.least_encoded_bytes > MAX_VALUE_BYTES => {
+                self.refuse(&Limit::Size);
+                return None;
+            }
+            Some((survey, value)) => (Some(Erased::clone(value)), survey.bytes),
         };
         let expires_at = written_at + life.primary;
         let original = Original {
@@ -223,13 +278,8 @@ impl Subject {
             resting_until: Moment::PAST,
         };
         let fresh_until = self.refresh_point(&value, expires_at, life.primary);
-        Some(Entry { original: Some(Box::new(original)), ..self.copy(&value, fresh_until, tags) })
-    }
-
-    /// The value as Redis would give it back, so that tests in memory meet what production will.
-    fn round_trip(&self, value: &Erased) -> Result<Erased, BoxError> {
-        let (codec, mut bytes) = (self.state().tuning.codec, Vec::new());
-        self.value_type.encode_faithfully(value, codec, &mut bytes)?;
-        (self.value_type.decode)(codec, &bytes).map_err(|error| format!("it does not read back: {error}").into())
+        let entry = Entry { original: Some(Box::new(original)), ..self.entry(&value, bytes, fresh_until, tags) };
+        self.state().local.check_room(&self.key, &entry).inspect_err(|reason| self.refuse(reason)).ok()?;
+        Some(entry)
     }
 }

@@ -14,6 +14,7 @@ pub(crate) struct Tasks {
     stop: CancellationToken,
     services: TaskTracker,
     chores: TaskTracker,
+    writes: TaskTracker,
 }
 
 impl Tasks {
@@ -23,6 +24,7 @@ impl Tasks {
             stop: CancellationToken::new(),
             services: TaskTracker::new(),
             chores: TaskTracker::new(),
+            writes: TaskTracker::new(),
         }
     }
 
@@ -61,6 +63,20 @@ impl Tasks {
                 tokio::time::sleep(pause).await;
             }
         });
+    }
+
+    /// Has a shutdown wait for a detached write. Nothing cancels it, since it is the application's own work.
+    pub fn track_write<F: Future>(&self, write: F) -> impl Future<Output = F::Output> + use<F> {
+        self.writes.track_future(write)
+    }
+
+    /// Gives the number of detached writes that are still running.
+    pub async fn finish_writes(&self, patience: Duration) -> usize {
+        self.writes.close();
+        if !self.writes.is_empty() {
+            let _ = tokio::time::timeout(patience, self.writes.wait()).await;
+        }
+        self.writes.len()
     }
 
     pub async fn finish_chores(&self, patience: Duration) {

@@ -14,7 +14,7 @@ use super::{CREATED, Part};
 use crate::file_db::FileDb;
 
 pub const ROWS: u64 = 240;
-const CLASSES: u64 = 6;
+const CLASSES: u64 = 8;
 const TASKS: u64 = 24;
 
 #[derive(Clone)]
@@ -89,6 +89,37 @@ impl Rows {
         self.select(id).await
     }
 
+    // A page is built from a card, and that from a row. Together they live no longer than any other entry.
+    #[cacheable(key = "row:<id>", ttl = "2s", local = "2s", tags = ["tag:<id>"])]
+    async fn nested_row(&self, id: u64) -> u64 {
+        self.select(id).await
+    }
+
+    #[cacheable(key = "card:<id>", ttl = "2s", sync = true, tags = ["card:<id>"])]
+    async fn card(&self, id: u64) -> u64 {
+        self.nested_row(id).await
+    }
+
+    #[cacheable(key = "page:<id>", ttl = "2s", tags = ["page:<id>"])]
+    async fn page(&self, id: u64) -> u64 {
+        self.card(id).await
+    }
+
+    #[cache_evict(key = ["page:<id>", "card:<id>", "row:<id>"])]
+    async fn write_outer_first(&self, id: u64) -> u64 {
+        self.update(id).await
+    }
+
+    #[cache_evict(key = ["row:<id>", "card:<id>", "page:<id>"])]
+    async fn write_inner_first(&self, id: u64) -> u64 {
+        self.update(id).await
+    }
+
+    #[cache_evict(tags = ["page:<id>", "card:<id>", "tag:<id>"])]
+    async fn write_nested_tags(&self, id: u64) -> u64 {
+        self.update(id).await
+    }
+
     #[cacheable(key = "new:<number>", ttl = "5s", null_ttl = "5s", filter = "rows")]
     async fn created(&self, number: u64) -> Option<u64> {
         (number <= self.select(CREATED).await).then_some(1)
@@ -151,7 +182,12 @@ impl Rows {
             3 if id / CLASSES % 2 == 1 => (Event::LocalRead, *self.local_arc(id).await),
             3 => (Event::LocalRead, self.local(id).await),
             4 => (Event::Read, self.tagged(id).await),
-            _ => (Event::LocalRead, self.tagged_local(id).await),
+            5 => (Event::LocalRead, self.tagged_local(id).await),
+            _ => match random.u8(..4) {
+                0 => (Event::LocalRead, self.nested_row(id).await),
+                1 => (Event::Read, self.card(id).await),
+                _ => (Event::Read, self.page(id).await),
+            },
         };
         self.record(if version == u64::MAX { Event::Broke } else { event }, id, version, start);
     }
@@ -159,6 +195,9 @@ impl Rows {
     async fn write(&self, id: u64, random: &mut fastrand::Rng) {
         let start = now();
         let version = match (id % CLASSES, random.u8(..4)) {
+            (6, 0..2) => self.write_outer_first(id).await,
+            (6, _) => self.write_inner_first(id).await,
+            (7, _) => self.write_nested_tags(id).await,
             (4 | 5, 0..3) => self.write_and_evict_tag(id).await,
             (0..4, 0) => self.put(id).await,
             (_, 1) => {

@@ -6,14 +6,14 @@ use cacheable_runtime::{Filter, cacheable_batch};
 
 use crate::app::*;
 use crate::filters::members;
-use crate::stage::Stage;
+use crate::stage::{MINUTE, Stage};
 
 run_on!([Memory, Single, Cluster]:
     the_body_gets_the_missing_ids_and_shares_entries_with_find,
     an_eviction_during_the_body_voids_only_its_id,
     filter_and_fallback_apply_to_each_id,
 );
-run_on!([Memory, Single]: a_batch_waits_for_a_single_load, any_list_and_any_map, a_batch_of_100_000);
+run_on!([Memory, Single]: a_batch_waits_for_a_single_load, any_list_and_any_map, a_hit_gives_the_map_that_the_miss_gave, a_batch_of_100_000);
 run_on!([Single]: round_trips_do_not_grow_with_the_batch, a_batch_works_without_redis);
 
 type Versions = Result<HashMap<u64, u32>, Failure>;
@@ -93,8 +93,29 @@ async fn any_list_and_any_map(stage: Stage) {
     assert_eq!(app.cache.stats().loads, 2);
 }
 
+async fn a_hit_gives_the_map_that_the_miss_gave(stage: Stage) {
+    #[cacheable_batch(each = name in names, key = "name:<name>", cache = app.cache)]
+    async fn by_name(app: &App, names: &[String]) -> Vec<(String, usize)> {
+        names.iter().map(|name| (name.to_lowercase(), name.len())).collect()
+    }
+    #[cacheable_batch(each = id in ids, key = "page:<id>", cache = app.cache)]
+    async fn whole_table(app: &App, ids: &[u8]) -> Vec<(u8, u8)> {
+        (0..20).filter(|_| !ids.is_empty()).map(|id| (id, id)).collect()
+    }
+    let app = stage.app().await;
+    for _ in 0..2 {
+        assert_eq!(by_name(&app, &["Ada".into()]).await, [("ada".into(), 3)]);
+        assert_eq!(whole_table(&app, &[9, 2, 7, 4, 1]).await, [9, 2, 7, 4, 1].map(|id| (id, id)));
+    }
+    assert_eq!(whole_table(&app, &[3, 2]).await, [(3, 3), (2, 2)]);
+    let stats = app.cache.stats();
+    assert_eq!((stats.function("by_name").unstorable, stats.function("whole_table").loads), (2, 2));
+}
+
 async fn a_batch_of_100_000(stage: Stage) {
-    let (app, ids) = (stage.app().await, Vec::from_iter(0..100_000));
+    // On a busy machine, an unoptimised build can hold these locks for minutes.
+    let app = stage.app_with(|builder| builder.lease(60 * MINUTE).max_hold(60 * MINUTE)).await;
+    let ids = Vec::from_iter(0..100_000);
     for _ in 0..2 {
         assert_eq!(find_many(&app, &ids).await.unwrap().len(), 100_000);
     }

@@ -8,7 +8,7 @@ use cacheable_suite::until;
 use crate::app::*;
 use crate::stage::{MINUTE, SECOND, Stage};
 
-run_on!([Single]: lifetimes_spread_over_the_whole_jitter_range, a_none_lives_null_ttl_at_most);
+run_on!([Single]: lifetimes_spread_over_the_whole_jitter_range, a_none_lives_null_ttl_at_most, the_default_jitter_never_lengthens_a_closures_ttl, a_none_does_not_outlive_the_ttl_by_default);
 run_on!([Memory]: in_memory_lifetimes_spread_too);
 run_on!([Memory, Single]:
     a_ttl_can_come_from_the_value_or_be_never,
@@ -46,6 +46,26 @@ async fn a_none_lives_null_ttl_at_most(stage: Stage) {
     }
     backed_up(&app, ABSENT + 20).await.unwrap();
     assert_eq!(stage.keys("*:backup").len(), 0);
+}
+
+async fn the_default_jitter_never_lengthens_a_closures_ttl(stage: Stage) {
+    #[cacheable(key = "user:<id>", ttl = |_| 60 * MINUTE, cache = app.cache)]
+    async fn token(app: &App, id: u64) -> Answer {
+        app.select(id).await
+    }
+    stage.app().await.crowd(100, async |app, id| token(&app, id).await).await;
+    let lives: std::collections::BTreeSet<u64> = (0..100).map(|id| lifetime(&stage, id)).collect();
+    assert!(lives.len() > 90 && lives.iter().all(|life| (3_240_000..=3_600_000).contains(life)), "{lives:?}");
+}
+
+async fn a_none_does_not_outlive_the_ttl_by_default(stage: Stage) {
+    #[cacheable(key = "user:<id>", ttl = "200ms", cache = app.cache)]
+    async fn brief(app: &App, id: u64) -> Answer {
+        app.select(id).await
+    }
+    let app = stage.app().await;
+    brief(&app, ABSENT).await.unwrap();
+    assert!(stage.redis::<i64>(&format!("PTTL t:{{user:{ABSENT}}}")) <= 200);
 }
 
 async fn in_memory_lifetimes_spread_too(stage: Stage) {

@@ -26,6 +26,8 @@ async fn a_wrong_setting_is_named() {
         ("redis", Cache::builder().redis("127.0.0.1:6379")),
         ("redis", Cache::builder().redis("http://user:hunter2@127.0.0.1")),
         ("redis", Cache::builder().redis("redis://user:hunter2@127.0.0.1:port")),
+        ("redis", Cache::builder().redis("redis://:hunter2@127.0.0.1:1?db=1")),
+        ("redis", Cache::builder().redis("redis://127.0.0.1:1/2?Database=1")),
         ("redis_cluster", Cache::builder().redis_cluster([""; 0])),
         ("redis_sentinel", Cache::builder().redis_sentinel(["redis://127.0.0.1"], " ")),
         ("prefix", memory().prefix("")),

@@ -93,7 +93,7 @@ impl Boxed for Repo {
 
 #[async_trait(?Send)]
 trait Unsendable {
-    #[cacheable(key = "k")]
+    #[cacheable(key = "k", ignore(pool))]
     async fn unsendable(&self, pool: Rc<Cell<u8>>) -> u8 {
         tokio::task::yield_now().await;
         pool.get()
@@ -224,6 +224,21 @@ async fn stacked_attributes() {
     assert_cached!(traced_below(1), 1);
     let cache = Cache::isolated();
     assert_eq!(cache.scope(async { (list().await, stacked(1).await, traced_above(1).await, list().await) }).await.2, 2);
+    assert_eq!(cache.stats().function("list").loads, 2);
+}
+
+#[tokio::test]
+async fn the_lower_attribute_is_the_outer_one() {
+    #[cache_evict(key = "list")]
+    #[cacheable(key = "k")]
+    async fn evicts_on_a_miss() {}
+    #[cacheable(key = "k")]
+    #[cache_evict(key = "list")]
+    async fn evicts_always() {}
+    let cache = Cache::isolated();
+    cache.scope(async { (evicts_on_a_miss().await, list().await, evicts_on_a_miss().await, list().await) }).await;
+    assert_eq!(cache.stats().function("list").loads, 1);
+    cache.scope(async { (evicts_always().await, list().await) }).await;
     assert_eq!(cache.stats().function("list").loads, 2);
 }
 

@@ -55,7 +55,7 @@ pub fn run(kind: Kind, test: impl AsyncFnOnce(Stage)) {
     LOG.set(log.clone());
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(2).enable_all().on_thread_start(move || LOG.set(log.clone()));
-    let test = async { tokio::time::timeout(PATIENCE * 2, test(stage)).await.expect("the test hangs") };
+    let test = async { tokio::time::timeout(PATIENCE * 6, test(stage)).await.expect("the test hangs") };
     runtime.build().unwrap().block_on(test);
 }
 

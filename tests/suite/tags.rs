@@ -11,6 +11,7 @@ run_on!([Memory, Single, Cluster]:
     a_tag_reaches_loads_under_way,
     a_tag_reaches_local_copies,
     a_put_carries_its_tags,
+    a_body_that_evicts_a_tag_reads_its_own_writes,
     an_entry_must_have_exactly_the_readers_tags,
 );
 run_on!([Cluster]:
@@ -81,6 +82,18 @@ async fn a_put_carries_its_tags(stage: Stage) {
     assert_eq!(tagged(&app, 1).await, Ok(Some(1)));
 }
 
+async fn a_body_that_evicts_a_tag_reads_its_own_writes(stage: Stage) {
+    #[cache_evict(tags = "users", cache = app.cache)]
+    async fn read_update_read(app: &App) -> [Answer; 2] {
+        let before = tagged(app, 1).await;
+        app.update(1, 2);
+        [before, tagged(app, 1).await]
+    }
+    let app = stage.app().await;
+    tagged(&app, 1).await.unwrap();
+    assert_eq!(read_update_read(&app).await, [Ok(Some(1)), Ok(Some(2))]);
+}
+
 async fn an_entry_must_have_exactly_the_readers_tags(stage: Stage) {
     let app = stage.app().await;
     save(&app, 1, 2).await.unwrap();
@@ -97,11 +110,16 @@ async fn evicting_100_000_entries_takes_the_commands_of_10(stage: Stage) {
     }
     let app = stage.app().await;
     stage.server().run::<()>("ACL SETUSER default -keys -scan");
+    stage.server().run::<()>("CONFIG SET lua-time-limit 600000");
     let mut commands = Vec::new();
     for (tag, count) in [("small", 10), ("large", 100_000)] {
-        for ids in (0..count).collect::<Vec<_>>().chunks(10_000) {
-            fill(&app, tag, ids).await;
-        }
+        // Redis copies the first entry, which is much quicker than loading them all.
+        fill(&app, tag, &[0]).await;
+        let copy = "for id = 1, ARGV[2] - 1 do redis.call('COPY', ARGV[1] .. '0}', ARGV[1] .. id .. '}') end";
+        stage.server().try_run::<()>(&["EVAL", copy, "0", &format!("t:{{{tag}:"), &count.to_string()]).unwrap();
+        let hits = app.cache.stats().hits;
+        fill(&app, tag, &[0, 5, count - 1]).await;
+        assert_eq!(app.cache.stats().hits, hits + 3);
         stage.server().run::<()>("CONFIG RESETSTAT");
         app.cache.evict_tag(tag).await.unwrap();
         commands.push(["eval", "unlink", "get", "mget", "set"].map(|command| stage.server().calls(command)));

@@ -135,7 +135,7 @@ async fn an_eviction_takes_several_keys_and_keys_from_the_result(stage: Stage) {
 }
 
 async fn a_false_condition_leaves_the_cache_alone(stage: Stage) {
-    #[cacheable(key = "user:<id>", condition = !fresh, cache = app.cache)]
+    #[cacheable(key = "user:<id>", condition = !fresh, ignore(fresh), cache = app.cache)]
     async fn maybe(app: &App, id: u64, fresh: bool) -> Answer {
         app.select(id).await
     }

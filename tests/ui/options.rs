@@ -48,6 +48,12 @@ async fn key_from_result() -> u64 { 1 }
 #[cacheable_batch(key = "user:<id>")]
 async fn no_each(ids: &[u64]) -> usize { ids.len() }
 
+#[cacheable(key = "user:<id>", ttl = id)]
+async fn not_a_time(id: u64) -> u64 { id }
+
+#[cache_evict(key = "user", detach = true)]
+async fn borrowed(name: &mut String) { name.clear() }
+
 // Each function is still emitted, so its callers raise no second error.
 fn main() {
     let _ = (misspelt(1), no_key(), twice(1), unknown_unit(1), key_from_result());

@@ -69,19 +69,24 @@ impl<'a> Keys<'a> {
 
     /// Builds a key, with `write` giving the statement that appends a placeholder to `__key`.
     pub fn build_with(&self, template: &Template, write: impl FnMut(&Placeholder) -> TokenStream) -> TokenStream {
-        let statements = self.statements(template, write);
+        let statements = self.statements(template, &quote!(new), write);
         hygienic!({ #statements __key.finish() })
     }
 
     /// Binds `__key` to a builder that holds the whole text.
-    pub fn statements(&self, template: &Template, mut write: impl FnMut(&Placeholder) -> TokenStream) -> TokenStream {
+    pub fn statements(
+        &self,
+        template: &Template,
+        constructor: &TokenStream,
+        mut write: impl FnMut(&Placeholder) -> TokenStream,
+    ) -> TokenStream {
         let private = self.private(Span::call_site());
         let steps = template.segments.iter().map(|segment| match segment {
             Segment::Text(text) => hygienic!(__key.literal(#text);),
             Segment::Placeholder(placeholder) => write(placeholder),
         });
         hygienic! {
-            let mut __key = #private::KeyBuilder::new();
+            let mut __key = #private::KeyBuilder::#constructor();
             #(#steps)*
         }
     }
@@ -110,7 +115,7 @@ impl<'a> Keys<'a> {
     }
 
     fn value(&self, placeholder: &Placeholder) -> TokenStream {
-        let Placeholder { root, constant, fields, span, .. } = placeholder;
+        let Placeholder { root, constant, steps, span, .. } = placeholder;
         let bound = self.names.iter().find(|name| constant.is_empty() && name.unraw() == root);
         let is_result = self.is_in_function && constant.is_empty() && root == "result";
         let result = is_result.then(|| Ident::new("__result", Span::mixed_site()));
@@ -118,6 +123,6 @@ impl<'a> Keys<'a> {
         if let Some(root) = &mut root {
             root.set_span(root.span().located_at(*span));
         }
-        quote_spanned!(at(*span)=> #root #(::#constant)* #(.#fields)*)
+        quote_spanned!(at(*span)=> #root #(::#constant)* #(.#steps)*)
     }
 }

@@ -1,8 +1,9 @@
 //! Turns a checked attribute into calls of the runtime.
 
-mod background;
 mod keys;
+mod owned;
 mod read;
+mod rules;
 mod write;
 
 #[cfg(test)]
@@ -73,9 +74,21 @@ impl Expansion<'_> {
         hygienic!(let __shape = #private::probe::<#output>().shape();)
     }
 
-    /// Binds `__site`, the function's identity, and `__policy`, its options.
-    fn constants(&self) -> TokenStream {
+    /// Binds `__site`, the function's identity.
+    fn site(&self) -> TokenStream {
         let private = self.private(Span::call_site());
+        let max_loads = self.options.max_loads.map(|limit| quote!(.max_loads(#limit)));
+        hygienic! {
+            let __site = {
+                static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads;
+                &SITE
+            };
+        }
+    }
+
+    /// Binds `__site`, and `__policy`, the function's options.
+    fn constants(&self) -> TokenStream {
+        let (private, site) = (self.private(Span::call_site()), self.site());
         let base = self.options.base_policy.as_ref().map_or_else(|| quote!(#private::Policy::new()), operand);
         let settings = self.options.policy.iter().map(|(name, setting)| {
             let time = |time: &std::time::Duration| {
@@ -97,13 +110,10 @@ impl Expansion<'_> {
                 Setting::Number(value) => quote!(.#name(#value)),
             }
         });
-        let max_loads = self.options.max_loads.map(|limit| quote!(.max_loads(#limit)));
+        let instance = (!self.options.ignores("Self")).then(|| quote!(.instance(|| #private::instance_of(|| ()))));
         hygienic! {
-            let __site = {
-                static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads;
-                &SITE
-            };
-            let __policy = &const { #base #(#settings)* };
+            #site
+            let __policy = &const { #base #(#settings)* #instance };
         }
     }
 
@@ -128,31 +138,17 @@ impl Expansion<'_> {
         at(self.function.output.span())
     }
 
-    /// The options that look at the loaded value, as method calls that give closures their types.
-    fn value_rules(&self) -> TokenStream {
-        let rule = |expression: &Expr| match expression {
-            Expr::Closure(closure) if self.options.background.is_some() && closure.capture.is_none() => {
-                quote!(move #closure)
-            }
-            _ => expression.to_token_stream(),
-        };
-        let ttl = self.options.ttl_of_value.iter().map(rule);
-        let unless = self.options.unless.iter().map(rule);
-        quote!(#(.ttl(#ttl))* #(.unless(#unless))*)
-    }
-
     /// The user's statements as a future. The dead `return` fixes its type for `?` and coercions.
     fn future(&self, prelude: &TokenStream, statements: TokenStream) -> TokenStream {
         let mut body = Group::new(Delimiter::Brace, statements);
         // In the user's own context, `unused_braces` would fire.
         body.set_span(Span::call_site().located_at(self.function.body_span));
-        hygienic! {
-            async move {
-                if let ::core::option::Option::Some(__output) = __shape.no_output() { return __output; }
-                #prelude
-                #body
-            }
-        }
+        let block = self.function.braced(hygienic! {
+            if let ::core::option::Option::Some(__output) = __shape.no_output() { return __output; }
+            #prelude
+            #body
+        });
+        quote_spanned!(self.function.body_span=> async move #block)
     }
 
     /// Binds `__body`. Pinned here, it is not copied into each future that it passes through.

@@ -6,28 +6,29 @@ use syn::ext::IdentExt;
 use syn::{Expr, Type};
 
 use super::{Expansion, at, hygienic};
-use crate::checks;
+use crate::{checks, tokens};
 
 impl Expansion<'_> {
     pub(super) fn cacheable(&self) -> TokenStream {
         let (constants, shape, begin) = (self.constants(), self.shape(), self.begin());
         let (argument_checks, option_checks) = (self.argument_checks(), self.option_checks());
         let extras = self.extras();
-        let (permit, rules) = (self.permit(&hygienic!(__call #extras)), self.value_rules());
+        let permit = self.permit(&hygienic!(#begin #extras));
+        let rules = self.with_rules(&hygienic!(__permit), &hygienic!(__permit));
         let load = if self.options.background.is_some() {
             let body = self.owned_body();
-            hygienic!(#body __permit #rules.load_or_spawn(__body).await)
+            hygienic!(#body __permit.load_or_spawn(__body).await)
         } else {
             let body = self.pinned_body();
-            hygienic!(#body __permit #rules.load(__body).await)
+            hygienic!(#body __permit.load(__body).await)
         };
         hygienic! {
             #constants
             #shape
             #argument_checks
             #option_checks
-            let __call = #begin;
-            #permit
+            let __permit = #permit;
+            #rules
             #load
         }
     }
@@ -35,7 +36,7 @@ impl Expansion<'_> {
     /// Returns a local hit, and otherwise gives the call.
     fn begin(&self) -> TokenStream {
         let (private, template) = (self.private(Span::call_site()), &self.options.keys[0]);
-        let key = self.keys.statements(template, |placeholder| self.keys.write(placeholder));
+        let key = self.keys.statements(template, &quote!(for_read), |placeholder| self.keys.write(placeholder));
         let (target, tags) = (self.target(), self.tags());
         let reader = quote_spanned!(self.output_span()=> __shape.reader(__site, __policy));
         let begin = |reader: TokenStream| {
@@ -76,8 +77,16 @@ impl Expansion<'_> {
         let (constants, shape, target) = (self.constants(), self.shape(), self.target());
         let (key, tags, extras) = (self.keys.build(&self.options.keys[0]), self.tags(), self.extras());
         let begin = quote_spanned!(self.output_span()=> __shape.batch(__site, __policy, #target));
-        let (argument_checks, permit) = (self.argument_checks(), self.permit(&hygienic!(__batch)));
-        let (rules, body) = (self.value_rules(), self.pinned_body());
+        let batch = hygienic!({
+            let mut __batch = #begin;
+            __batch.allow_shortcuts();
+            for #item in #list.iter() {
+                __batch.want(#item, &#key, &#tags) #extras;
+            }
+            __batch
+        });
+        let (argument_checks, permit) = (self.argument_checks(), self.permit(&batch));
+        let (rules, body) = (self.with_rules(&hygienic!(__permit), &hygienic!(__permit)), self.pinned_body());
         let argument = self.function.argument(&list.unraw().to_string());
         let narrow = match argument.and_then(|list| list.ty.as_ref()) {
             Some(Type::Reference(reference)) => {
@@ -88,11 +97,11 @@ impl Expansion<'_> {
                 let mutability = &reference.mutability;
                 let target = &reference.elem;
                 hygienic! {
-                    let #mutability __missing: #owned = __permit.missing();
+                    let (#mutability __missing, __permit): (#owned, _) = #permit.with_missing();
                     let __missing: &#mutability #target = &#mutability __missing;
                 }
             }
-            owned => hygienic!(let __missing: #owned = __permit.missing();),
+            owned => hygienic!(let (__missing, __permit): (#owned, _) = #permit.with_missing();),
         };
         // Assigning keeps a `mut` in the signature in use, where shadowing would not.
         let rebind = (!argument.is_some_and(|list| list.is_mutable && !matches!(list.ty, Some(Type::Reference(_)))))
@@ -101,20 +110,15 @@ impl Expansion<'_> {
             #constants
             #shape
             #argument_checks
-            let mut __batch = #begin;
-            __batch.allow_shortcuts();
-            for #item in #list.iter() {
-                __batch.want(#item, &#key, &#tags) #extras;
-            }
-            #permit
             #narrow
             #rebind #list = __missing;
+            #rules
             #body
-            __permit #rules.load(__body).await
+            __permit.load(__body).await
         }
     }
 
-    /// Returns the answer if the cache has one, and otherwise binds `__permit`.
+    /// Returns the answer if the cache has one, and otherwise gives the permit to load.
     fn permit(&self, call: &TokenStream) -> TokenStream {
         let private = self.private(Span::call_site());
         let sheds = self.options.on_overload.is_some().then(|| quote!(.shedding()));
@@ -122,11 +126,11 @@ impl Expansion<'_> {
             |handler| hygienic!(#private::Looked::Shed(__overloaded) => return __shape.overloaded(__overloaded, #handler),),
         );
         hygienic! {
-            let __permit = match #call #sheds.lookup().await {
+            match #call #sheds.lookup().await {
                 #private::Looked::Answer(__output) => return __output,
                 #private::Looked::Load(__permit) => __permit,
                 #shed
-            };
+            }
         }
     }
 
@@ -149,7 +153,11 @@ impl Expansion<'_> {
         let checks = checks::arguments_outside_key(self.options, self.function).into_iter().map(|argument| {
             let (name, cfgs) = (&argument.name, &argument.cfgs);
             let private = self.private(name.span());
-            quote_spanned!(at(name.span())=> #(#cfgs)* #private::argument(&#name).is_outside_key();)
+            let span = at(name.span());
+            if tokens::find(&self.options.condition, &name.unraw().to_string()).is_some() {
+                return quote_spanned!(span=> #(#cfgs)* #private::advice(&#name).argument_only_in_condition(););
+            }
+            quote_spanned!(span=> #(#cfgs)* #private::argument(&#name).is_outside_key().argument_outside_key();)
         });
         checks.collect()
     }

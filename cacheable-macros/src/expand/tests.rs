@@ -15,6 +15,9 @@ fn the_headline_attribute_expands_as_recorded() {
         },
     );
     let expansion = prettyplease::unparse(&syn::parse2(expansion).unwrap());
+    if std::env::var_os("RECORD").is_some() {
+        return std::fs::write("src/expand/find.expanded.txt", &expansion).unwrap();
+    }
     assert!(expansion.lines().count() < 50);
     assert_eq!(expansion, include_str!("find.expanded.txt"), "\n{expansion}");
 }

@@ -2,25 +2,26 @@
 
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
-use syn::Ident;
+use syn::Type;
 
 use super::{Expansion, at, hygienic};
 use crate::template::Template;
-use crate::tokens;
+use crate::{checks, tokens};
 
 /// Statements that record changes in `__changes`: before the body, and once its result is known.
 #[derive(Default)]
 struct Changes {
     before: TokenStream,
     after: TokenStream,
+    /// The first key, tag or filter that waits for the result.
+    awaited: Option<String>,
 }
 
 impl Expansion<'_> {
     pub(super) fn put(&self) -> TokenStream {
         let (constants, key, tags) = (self.constants(), self.keys.build(&self.options.keys[0]), self.tags());
         let put = quote_spanned!(self.output_span()=> __shape.put(__site, __policy, #key, &#tags));
-        let rules = self.value_rules();
-        let write = self.write(Changes::default(), &hygienic!(let __put = #put #rules;), &hygienic!(__put));
+        let write = self.write(Changes::default(), &self.with_rules(&hygienic!(__put), &put), &hygienic!(__put));
         hygienic!(#constants #write)
     }
 
@@ -32,35 +33,55 @@ impl Expansion<'_> {
                 if self.uses_result(template) {
                     let key = self.key_from_result(template, &mut changes.before, &mut fragments);
                     changes.after.extend(hygienic!(__changes.#method(#key);));
+                    changes.awaited.get_or_insert_with(|| template.text.clone());
                 } else {
                     let key = self.keys.build(template);
                     changes.before.extend(hygienic!(__changes.#method(#key);));
                 }
             }
         }
-        self.write(changes, &TokenStream::new(), &hygienic!(__shape))
+        let (site, write) = (self.site(), self.write(changes, &TokenStream::new(), &hygienic!(__shape)));
+        hygienic!(#site #write)
     }
 
     fn write(&self, mut changes: Changes, prepare: &TokenStream, runner: &TokenStream) -> TokenStream {
         self.admit(&mut changes);
-        let Changes { before, after } = changes;
+        let Changes { mut before, after, awaited } = changes;
+        before.extend(awaited.map(|awaited| hygienic!(__changes.awaits_result(#awaited);)));
+        before.extend(self.function.is_above_write.then(|| hygienic!(__changes.stacked();)));
         let (private, shape, target) = (self.private(Span::call_site()), self.shape(), self.target());
         let mutable = (!before.is_empty()).then(|| quote!(mut));
+        let (body, method, capture) = match self.options.detach {
+            true => (self.owned_body(), quote!(write_detached), quote!(move)),
+            false => (self.pinned_body(), quote!(write), TokenStream::new()),
+        };
         let with_result =
-            if after.is_empty() { quote!(|_, _| ()) } else { hygienic!(|__result, __changes| { #after }) };
-        let body = self.pinned_body();
+            if after.is_empty() { quote!(|_, _| ()) } else { hygienic!(#capture |__result, __changes| { #after }) };
+        let transaction_checks = self.transaction_checks();
         hygienic! {
             #shape
-            let #mutable __changes = #private::Changes::new(#target);
+            #transaction_checks
+            let #mutable __changes = #private::Changes::new(__site, #target);
             #before
             #prepare
             #body
-            #runner.write(__changes, __body, #with_result).await
+            #runner.#method(__changes, __body, #with_result).await
         }
     }
 
+    fn transaction_checks(&self) -> TokenStream {
+        let checks = checks::transactions(self.options, self.function).into_iter().map(|argument| {
+            let (name, cfgs, private) = (&argument.name, &argument.cfgs, self.private(argument.name.span()));
+            // Any shared reference is `Clone`, so the question is about what it points to.
+            let deref = matches!(argument.ty, Some(Type::Reference(_))).then(|| quote!(*));
+            quote_spanned!(at(name.span())=> #(#cfgs)* #private::advice(&#deref #name).write_in_transaction();)
+        });
+        checks.collect()
+    }
+
     fn uses_result(&self, template: &Template) -> bool {
-        template.mentions("result") && self.function.argument("result").is_none()
+        template.placeholders().any(|placeholder| placeholder.root == "result")
+            && self.function.argument("result").is_none()
     }
 
     /// The body may consume the arguments, so their parts of the key are written out before it.
@@ -72,7 +93,7 @@ impl Expansion<'_> {
                 return write;
             }
             *fragments += 1;
-            let fragment = Ident::new(&format!("__fragment_{fragments}"), Span::mixed_site());
+            let fragment = tokens::numbered("__fragment", *fragments);
             before.extend(hygienic!(let #fragment = { let mut __key = #private::KeyBuilder::new(); #write __key };));
             hygienic!(__key.append(&#fragment);)
         })
@@ -88,7 +109,10 @@ impl Expansion<'_> {
         let argument = admit.argument.as_ref().filter(|_| self.function.argument("result").is_none());
         match argument.and_then(|argument| tokens::find(argument, "result")) {
             // The user's `result` has its own hygiene, so it is bound to ours.
-            Some(result) => changes.after.extend(hygienic!(let #result = __result; #record)),
+            Some(result) => {
+                changes.after.extend(hygienic!(let #result = __result; #record));
+                changes.awaited.get_or_insert_with(|| name.value());
+            }
             None => changes.before.extend(record),
         }
     }

@@ -4,10 +4,10 @@ use serde::Serialize;
 
 use super::walk::{Node, Observer, walk};
 
-/// `None` if the value's `Serialize` fails.
+/// `None` if the value's `Serialize` fails, or it is past a limit.
 pub(crate) fn canonical<T: Serialize + ?Sized>(value: &T) -> Option<Vec<u8>> {
     let mut writer = Writer::default();
-    walk(value, &mut writer).ok()?;
+    walk(value, true, &mut writer).ok()?;
     Some(writer.bytes)
 }
 

@@ -3,8 +3,11 @@
 //! Without it, a struct that gained an `Option` field would read old entries as if that field were
 //! `None`. serde shows a type only to a deserializer, one field after another, and a field such as a
 //! UUID refuses made-up data. So each field is reached in a run of its own that skips its siblings.
+//!
+//! A map's value lies behind its key, and a tuple's member behind the earlier ones. Those are made up, but only for
+//! code that is known to take any input calmly. Where the way is closed, the fingerprint is incomplete.
 
-use std::any::TypeId;
+use std::any::{TypeId, type_name};
 use std::cell::RefCell;
 
 use foldhash::HashMap;
@@ -12,23 +15,47 @@ use serde::de::value::{BorrowedStrDeserializer, Error};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Error as _, Visitor};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::encoding::catch_panic;
+use crate::type_names::paths_in;
+
 /// Cuts off types that contain themselves.
 const MAX_DEPTH: usize = 24;
 const MAX_RUNS: usize = 4096;
 
-pub(super) fn of<T: DeserializeOwned + 'static>() -> u64 {
-    thread_local!(static KNOWN: RefCell<HashMap<TypeId, u64>> = RefCell::default());
-    let id = TypeId::of::<T>();
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Fingerprint {
+    pub hash: u64,
+    /// It covers every field. If not, an entry must be checked against its value.
+    pub is_complete: bool,
+    /// A release that makes up input for any code may have got further, and stored another hash for this type.
+    pub has_other_spelling: bool,
+}
+
+pub(super) fn of<T: DeserializeOwned + 'static>() -> Fingerprint {
+    of_type(TypeId::of::<T>(), |tracer| drop(T::deserialize(tracer)), type_name::<T>())
+}
+
+fn of_type(id: TypeId, run: fn(Tracer<'_>), name: &'static str) -> Fingerprint {
+    thread_local!(static KNOWN: RefCell<HashMap<TypeId, Fingerprint>> = RefCell::default());
     KNOWN.with_borrow(|known| known.get(&id).copied()).unwrap_or_else(|| {
-        let fingerprint = xxh3_64(outline(|tracer| drop(T::deserialize(tracer))).as_bytes());
+        let mut explorer = Explorer::new(run, name);
+        let hash = xxh3_64(explorer.describe().as_bytes());
+        let fingerprint =
+            Fingerprint { hash, is_complete: explorer.is_complete, has_other_spelling: explorer.has_held_back };
         KNOWN.with_borrow_mut(|known| known.insert(id, fingerprint));
         fingerprint
     })
 }
 
-fn outline(run: fn(Tracer<'_>)) -> String {
-    let mut explorer = Explorer { run, path: Vec::new(), enclosing: Vec::new(), runs: 0 };
-    explorer.describe()
+/// Whether a made-up value for the type `wanted` would reach only serde's own code, derived code, or a crate that is
+/// known to refuse bad input with an error. With `from` or `deserialize_with`, the visitor builds another type.
+fn takes_any_input(wanted: &str, visitor: &str, built: &str) -> bool {
+    let is_in = |path: &str, crates: &[&str]| path.split("::").next().is_some_and(|name| crates.contains(&name));
+    let is_known = |path: &str| is_in(path, &["serde", "serde_core", "serde_json", "uuid"]);
+    let is_derived = paths_in(visitor).any(|path| path.ends_with("::__Visitor") || path.ends_with("::__FieldVisitor"));
+    let is_known = paths_in(visitor).next().is_some_and(is_known);
+    let is_built = |path: &str| is_in(path, &["core", "alloc", "std"]) || paths_in(built).any(|other| other == path);
+    (is_known || is_derived) && paths_in(wanted).filter(|path| path.contains("::")).all(is_built)
 }
 
 /// What a run found at the end of its path.
@@ -41,6 +68,10 @@ struct Found {
     children: usize,
     /// Counted on the way there.
     made_up_enums: usize,
+    /// The run ended at code that is given no made-up input.
+    has_held_back: bool,
+    /// It asks for "whatever is there", and may look for fields in that.
+    hides_fields: bool,
 }
 
 struct Explorer {
@@ -48,14 +79,28 @@ struct Explorer {
     path: Vec<usize>,
     enclosing: Vec<Found>,
     runs: usize,
+    name: &'static str,
+    is_complete: bool,
+    has_held_back: bool,
 }
 
 impl Explorer {
+    fn new(run: fn(Tracer<'_>), name: &'static str) -> Self {
+        Self { run, name, path: Vec::new(), enclosing: Vec::new(), runs: 0, is_complete: true, has_held_back: false }
+    }
+
     fn describe(&mut self) -> String {
         let mut found = Found::default();
-        (self.run)(Tracer { path: Some(&self.path), found: &mut found });
+        // Each run ends in an error, which a `Deserialize` may unwrap.
+        let _ = catch_panic(|| {
+            (self.run)(Tracer { path: Some(&self.path), found: &mut found, wanted: self.name });
+            Ok(())
+        });
         self.runs += 1;
-        if self.path.len() == MAX_DEPTH || self.runs > MAX_RUNS || self.enclosing.contains(&found) {
+        let is_cut = self.path.len() == MAX_DEPTH || self.runs > MAX_RUNS;
+        self.is_complete &= !(is_cut || found.kind.is_empty() || found.hides_fields);
+        self.has_held_back |= found.has_held_back;
+        if is_cut || self.enclosing.contains(&found) {
             return "..".to_owned();
         }
         self.enclosing.push(found);
@@ -79,6 +124,8 @@ impl Explorer {
 struct Tracer<'a> {
     path: Option<&'a [usize]>,
     found: &'a mut Found,
+    /// The type that is being deserialized.
+    wanted: &'static str,
 }
 
 /// The inside of a compound, entered to reach the child `target`.
@@ -92,20 +139,38 @@ struct Inside<'a> {
 }
 
 impl<'a> Tracer<'a> {
-    fn enter<V>(
+    fn enter<V: Visitor<'static>>(
         self,
+        kind: &'static str,
+        names: &'static [&'static str],
+        children: usize,
+    ) -> Result<Inside<'a>, Error> {
+        self.enter_as(type_name::<V>(), type_name::<V::Value>(), kind, names, children)
+    }
+
+    fn enter_as(
+        self,
+        visitor: &'static str,
+        built: &'static str,
         kind: &'static str,
         names: &'static [&'static str],
         children: usize,
     ) -> Result<Inside<'a>, Error> {
         let (target, rest) = match self.path {
             Some([]) => {
-                *self.found = Found { kind, visitor: std::any::type_name::<V>(), names, children, made_up_enums: 0 };
+                let is_plain_data =
+                    ["serde_json::value::Value", "rust_decimal::decimal::Decimal"].contains(&self.wanted);
+                let hides_fields = kind == "any" && !is_plain_data;
+                *self.found = Found { kind, visitor, names, children, hides_fields, ..Found::default() };
                 return Err(Error::custom("found"));
             }
             Some([target, rest @ ..]) => (Some(*target), rest),
             // A made-up enum could recurse without end.
             None if kind == "enum" && self.found.made_up_enums > MAX_DEPTH => return Err(Error::custom("too deep")),
+            None if !takes_any_input(self.wanted, visitor, built) => {
+                self.found.has_held_back = true;
+                return Err(Error::custom("not made up"));
+            }
             None => (None, &[][..]),
         };
         self.found.made_up_enums += usize::from(kind == "enum" && target.is_none());
@@ -114,8 +179,12 @@ impl<'a> Tracer<'a> {
 }
 
 impl Inside<'_> {
-    fn child(&mut self, index: usize) -> Tracer<'_> {
-        Tracer { path: (self.target == Some(index)).then_some(self.rest), found: self.found }
+    fn child(&mut self, index: usize, wanted: &'static str) -> Tracer<'_> {
+        Tracer { path: (self.target == Some(index)).then_some(self.rest), found: self.found, wanted }
+    }
+
+    fn visit<S: DeserializeSeed<'static>>(&mut self, index: usize, seed: S) -> Result<S::Value, Error> {
+        seed.deserialize(self.child(index, type_name::<S::Value>()))
     }
 
     fn name(&self, index: usize) -> BorrowedStrDeserializer<'static, Error> {
@@ -162,8 +231,10 @@ impl Deserializer<'static> for Tracer<'_> {
     }
 
     fn deserialize_option<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
+        let wanted = self.wanted.strip_prefix("core::option::Option<").and_then(|inner| inner.strip_suffix('>'));
+        let wanted = wanted.unwrap_or(self.wanted);
         let mut inside = self.enter::<V>("option", &[], 1)?;
-        if inside.target.is_some() { visitor.visit_some(inside.child(0)) } else { visitor.visit_none() }
+        if inside.target.is_some() { visitor.visit_some(inside.child(0, wanted)) } else { visitor.visit_none() }
     }
 
     fn deserialize_unit_struct<V: Visitor<'static>>(self, _: &'static str, visitor: V) -> Result<V::Value, Error> {
@@ -171,7 +242,11 @@ impl Deserializer<'static> for Tracer<'_> {
     }
 
     fn deserialize_newtype_struct<V: Visitor<'static>>(self, _: &'static str, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_newtype_struct(self)
+        if self.path.is_some() {
+            return visitor.visit_newtype_struct(Tracer { wanted: "", ..self });
+        }
+        // As a tuple, it names the type inside.
+        self.deserialize_tuple(1, visitor)
     }
 
     fn deserialize_seq<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -226,7 +301,7 @@ impl de::SeqAccess<'static> for Inside<'_> {
     fn next_element_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
         let index = self.next;
         self.next += 1;
-        (index < self.len).then(|| seed.deserialize(self.child(index))).transpose()
+        (index < self.len).then(|| self.visit(index, seed)).transpose()
     }
 }
 
@@ -238,13 +313,13 @@ impl de::MapAccess<'static> for Inside<'_> {
         self.next += 1;
         match self.target.filter(|_| self.next == 1) {
             None => Ok(None),
-            Some(_) if self.names.is_empty() => seed.deserialize(self.child(0)).map(Some),
+            Some(_) if self.names.is_empty() => self.visit(0, seed).map(Some),
             Some(field) => seed.deserialize(self.name(field)).map(Some),
         }
     }
 
     fn next_value_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(self.child(self.target.unwrap_or(1)))
+        self.visit(self.target.unwrap_or(1), seed)
     }
 }
 
@@ -254,7 +329,7 @@ impl<'a> de::EnumAccess<'static> for Inside<'a> {
 
     fn variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<(S::Value, Tracer<'a>), Error> {
         let variant = seed.deserialize(self.name(self.target.unwrap_or(0)))?;
-        Ok((variant, Tracer { path: self.target.map(|_| self.rest), found: self.found }))
+        Ok((variant, Tracer { path: self.target.map(|_| self.rest), found: self.found, wanted: "" }))
     }
 }
 
@@ -262,11 +337,11 @@ impl de::VariantAccess<'static> for Tracer<'_> {
     type Error = Error;
 
     fn unit_variant(self) -> Result<(), Error> {
-        self.enter::<()>("unit", &[], 0).map(drop)
+        self.enter::<de::IgnoredAny>("unit", &[], 0).map(drop)
     }
 
     fn newtype_variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(self)
+        seed.deserialize(Tracer { wanted: type_name::<S::Value>(), ..self })
     }
 
     fn tuple_variant<V: Visitor<'static>>(self, len: usize, visitor: V) -> Result<V::Value, Error> {
@@ -294,7 +369,7 @@ mod tests {
     use super::*;
 
     fn outline_of<T: DeserializeOwned>() -> String {
-        outline(|tracer| drop(T::deserialize(tracer)))
+        Explorer::new(|tracer| drop(T::deserialize(tracer)), type_name::<T>()).describe()
     }
 
     #[derive(Deserialize)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::Codec;
+use super::Encoding;
 
 const FORMAT: u8 = 1;
 
@@ -14,7 +14,7 @@ pub(crate) const FIXED_BYTES: usize = 36;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Header {
-    pub codec: Codec,
+    pub encoding: Encoding,
     pub is_absent: bool,
     pub version: u32,
     pub fingerprint: u64,
@@ -26,30 +26,51 @@ pub(crate) struct Header {
     pub tag_tokens: SmallVec<[u64; 2]>,
 }
 
+/// What the fingerprint cannot say. It travels in the write id, where releases that do not know it see random bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Checks {
+    /// A hash of the value's field names, or 0 if the fingerprint is complete.
+    pub field_names: u16,
+    /// A hash of the type arguments of the writer's `impl`, or 0 if it has none.
+    pub instance: u16,
+}
+
+impl Checks {
+    /// One random id in 65,536 starts like this, which can cost a miss.
+    const MARK: u64 = 0xc4ec;
+
+    pub fn write_id(self, random: u64) -> u64 {
+        Self::MARK << 48 | u64::from(self.field_names) << 32 | u64::from(self.instance) << 16 | (random & 0xffff)
+    }
+}
+
 impl Header {
-    pub fn encode(&self) -> Vec<u8> {
-        let codec = match self.codec {
-            Codec::MessagePack => 1,
-            Codec::Json => 2,
-        };
-        let mut bytes = Vec::with_capacity(256);
-        bytes.extend([FORMAT, codec, u8::from(self.is_absent), self.tag_tokens.len() as u8]);
+    pub fn checks(&self) -> Option<Checks> {
+        let id = self.write_id;
+        (id >> 48 == Checks::MARK).then_some(Checks { field_names: (id >> 32) as u16, instance: (id >> 16) as u16 })
+    }
+
+    /// The header, and the payload after it.
+    pub fn encode(&self, payload: &[u8]) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(FIXED_BYTES + self.tag_tokens.len() * 8 + payload.len());
+        bytes.extend([FORMAT, self.encoding as u8, u8::from(self.is_absent), self.tag_tokens.len() as u8]);
         bytes.extend(self.version.to_be_bytes());
         bytes.extend(self.fingerprint.to_be_bytes());
         bytes.extend(self.write_id.to_be_bytes());
         bytes.extend(&self.written_at.to_be_bytes()[2..]);
         bytes.extend(&self.expires_at.to_be_bytes()[2..]);
         bytes.extend(self.tag_tokens.iter().flat_map(|token| token.to_be_bytes()));
+        bytes.extend_from_slice(payload);
         bytes
     }
 
     /// The header and the payload after it.
     pub fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (fixed, rest) = bytes.split_first_chunk::<FIXED_BYTES>()?;
-        let [FORMAT, codec @ 1..=2, is_absent @ 0..=1, tags, ..] = *fixed else { return None };
+        let [FORMAT, encoding, is_absent @ 0..=1, tags, ..] = *fixed else { return None };
         let (tokens, payload) = rest.split_at_checked(usize::from(tags) * 8)?;
         let header = Self {
-            codec: if codec == 1 { Codec::MessagePack } else { Codec::Json },
+            encoding: Encoding::from_id(encoding)?,
             is_absent: is_absent == 1,
             version: number(&fixed[4..8]) as u32,
             fingerprint: number(&fixed[8..16]),
@@ -82,7 +103,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..5_000 {
             let header = Header {
-                codec: if random.bool() { Codec::Json } else { Codec::MessagePack },
+                encoding: Encoding::from_id(random.u8(1..=3)).unwrap(),
                 is_absent: random.bool(),
                 version: random.u32(..),
                 fingerprint: random.u64(..),
@@ -92,7 +113,7 @@ mod tests {
                 tag_tokens: (0..random.usize(..=32)).map(|_| random.u64(..)).collect(),
             };
             let payload: &[u8] = if header.is_absent { b"" } else { b"value" };
-            let mut bytes = [&header.encode(), payload].concat();
+            let mut bytes = header.encode(payload);
             assert_eq!(Header::decode(&bytes), Some((header.clone(), payload)));
 
             let cut = random.usize(..bytes.len() - payload.len());

@@ -1,8 +1,12 @@
 //! Values as bytes, and with their types erased so that the paths are compiled once.
 
 mod canonical;
+mod decoder;
+mod digest;
+mod encoding;
 mod fingerprint;
 mod header;
+mod read_back;
 mod walk;
 mod weight;
 
@@ -13,14 +17,30 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::canonical::canonical;
-pub(crate) use self::header::{FIXED_BYTES, Header};
+use self::decoder::{Decoder, WrittenFields};
+use self::digest::Structure;
+pub(crate) use self::encoding::Encoding;
+use self::fingerprint::Fingerprint;
+pub(crate) use self::header::{Checks, FIXED_BYTES, Header};
+pub(crate) use self::read_back::{Candidate, Comparison, Encoded, Traits};
+use self::walk::Observer;
+pub(crate) use self::weight::Survey;
 use crate::error::BoxError;
 
 /// Larger values are returned, not stored: they would stall Redis for everyone.
 pub(crate) const MAX_VALUE_BYTES: usize = 16 << 20;
 
-/// The same as JSON's limit. Deeper nesting could exhaust a task's stack.
-const MAX_DEPTH: usize = 128;
+/// Deeper values are returned, not stored: cloning one could exhaust a task's stack.
+const MAX_DEPTH: usize = 512;
+
+/// The limit that a value is past.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Limit {
+    #[error("it is over 16 MiB")]
+    Size,
+    #[error("it is nested over 512 levels deep")]
+    Depth,
+}
 
 /// How values are written to Redis. Every entry names its codec, so a fleet can change over gradually.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,26 +51,6 @@ pub enum Codec {
     MessagePack,
     /// JSON. A value that JSON cannot hold, such as NaN or a map with compound keys, is not stored.
     Json,
-}
-
-impl Codec {
-    fn encode<T: Serialize + ?Sized>(self, value: &T, out: &mut Vec<u8>) -> Result<(), BoxError> {
-        match self {
-            Self::MessagePack => Ok(rmp_serde::encode::write_named(out, value)?),
-            Self::Json => Ok(serde_json::to_writer(out, value)?),
-        }
-    }
-
-    pub(crate) fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, BoxError> {
-        match self {
-            Self::MessagePack => {
-                let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
-                decoder.set_max_depth(MAX_DEPTH);
-                Ok(T::deserialize(&mut decoder)?)
-            }
-            Self::Json => Ok(serde_json::from_slice(bytes)?),
-        }
-    }
 }
 
 #[diagnostic::on_unimplemented(
@@ -67,17 +67,18 @@ pub(crate) type Erased = Arc<dyn Any + Send + Sync>;
 /// A value, or the knowledge that there is none.
 pub(crate) type Stored = Option<Erased>;
 
-type Encode = fn(&dyn Any, Codec, &mut Vec<u8>) -> Result<(), BoxError>;
+/// Reports a value's structure, in its human-readable form or not, and gives its depth.
+type Walk = fn(&dyn Any, bool, &mut dyn Observer) -> Result<usize, BoxError>;
+type Decode = fn(Encoding, &[u8], &Decoder<'_>) -> Result<Erased, BoxError>;
 
 /// The operations on one type of value.
 pub(crate) struct ValueType {
     pub id: TypeId,
     pub name: fn() -> &'static str,
-    pub fingerprint: fn() -> u64,
-    pub encode: Encode,
-    pub decode: fn(Codec, &[u8]) -> Result<Erased, BoxError>,
-    pub canonical: fn(&dyn Any) -> Option<Vec<u8>>,
-    pub survey: fn(&dyn Any) -> weight::Survey,
+    pub fingerprint: fn() -> Fingerprint,
+    encode: fn(&dyn Any, Encoding) -> Result<Vec<u8>, BoxError>,
+    decode: Decode,
+    walk: Walk,
     /// If the value is known to be an `Arc`, that `Arc` itself.
     pub shortcut: fn(&dyn Any) -> Option<Erased>,
 }
@@ -97,10 +98,11 @@ impl<T: Value> Typed<T> {
             id: TypeId::of::<T>(),
             name: type_name::<T>,
             fingerprint: fingerprint::of::<T>,
-            encode: |value, codec, out| codec.encode(value.downcast_ref::<T>().ok_or("not this type")?, out),
-            decode: |codec, bytes| Ok(Arc::new(codec.decode::<T>(bytes)?)),
-            canonical: |value| canonical(value.downcast_ref::<T>()?),
-            survey: |value| value.downcast_ref::<T>().map(weight::survey).unwrap_or_default(),
+            encode: |value, encoding| encoding.encode(value.downcast_ref::<T>().ok_or("not this type")?),
+            decode: |encoding, bytes, decoder| Ok(Arc::new(encoding.decode_with::<T>(bytes, decoder)?)),
+            walk: |value, is_human_readable, observer| {
+                walk::walk(value.downcast_ref::<T>().ok_or("not this type")?, is_human_readable, observer)
+            },
             shortcut: |_| None,
         },
         erase: |value| Arc::new(value.clone()),
@@ -129,21 +131,23 @@ impl<T> Typed<T> {
 }
 
 impl ValueType {
-    /// Appends a value's bytes, unless they would read back as something else.
-    pub fn encode_faithfully(&self, value: &Erased, codec: Codec, out: &mut Vec<u8>) -> Result<(), BoxError> {
-        let survey = (self.survey)(&**value);
-        if survey.has_some_null {
-            return Err("it holds a `Some(None)` or `Some(())`, which would read back as `None`".into());
-        }
-        if survey.has_non_finite && codec == Codec::Json {
-            return Err("it holds a NaN or an infinity, which JSON lacks".into());
-        }
-        let start = out.len();
-        (self.encode)(&**value, codec, out)?;
-        if out.len() - start > MAX_VALUE_BYTES {
-            return Err("it is over 16 MiB".into());
-        }
-        Ok(())
+    fn decode(&self, encoding: Encoding, bytes: &[u8], written: Option<&WrittenFields>) -> Result<Erased, BoxError> {
+        encoding.on_enough_stack(written, &|decoder| (self.decode)(encoding, bytes, decoder))
+    }
+
+    /// Measures a value. After an error it is not safe to clone, since its depth is too great or unknown.
+    pub fn survey(&self, value: &dyn Any, codec: Codec) -> Result<Survey, Limit> {
+        weight::survey(|observer| self.observe(value, codec, observer))
+    }
+
+    /// A hash that is the same for equal values, whatever the order of their maps and sets.
+    pub fn structure(&self, value: &dyn Any, codec: Codec) -> Option<u64> {
+        let mut structure = Structure::new(false);
+        self.observe(value, codec, &mut structure).ok().map(|_| structure.hash)
+    }
+
+    fn observe(&self, value: &dyn Any, codec: Codec, observer: &mut dyn Observer) -> Result<usize, BoxError> {
+        encoding::catch_panic(|| (self.walk)(value, Encoding::from(codec).is_human_readable(), observer))
     }
 
     /// A generic `-> T` can hide a `Result` from the macro.

@@ -5,6 +5,9 @@ use std::fmt::Error;
 
 use serde::ser::{self, Serialize, Serializer};
 
+use super::{Limit, MAX_DEPTH, MAX_VALUE_BYTES};
+use crate::error::BoxError;
+
 /// The numbers are part of the hash behind `<#arg>`, and so of the stored format.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Node {
@@ -36,14 +39,34 @@ pub(super) trait Observer {
     fn close(&mut self);
     /// The child just reported takes at least this many bytes in its parent.
     fn child(&mut self, _size: usize) {}
+    /// Names a struct, and then each of its fields. An enum's variants all have the empty name.
+    fn declare(&mut self, _record: &'static str, _field: Option<&'static str>, _is_skipped: bool) {}
 }
 
-pub(super) fn walk<T: Serialize + ?Sized>(value: &T, observer: &mut dyn Observer) -> Result<(), Error> {
-    Walker { observer }.child(value)
+/// Gives the value's depth. It stops with a [`Limit`] before the stack is at risk, or the walk takes long.
+pub(super) fn walk<T: Serialize + ?Sized>(
+    value: &T,
+    is_human_readable: bool,
+    observer: &mut dyn Observer,
+) -> Result<usize, BoxError> {
+    let mut walker = Walker { observer, is_human_readable, record: "", depth: 0, deepest: 0, nodes: 0, limit: None };
+    let result = walker.child(value);
+    match walker.limit {
+        Some(limit) => Err(limit.into()),
+        None => Ok(result.map(|()| walker.deepest)?),
+    }
 }
 
 struct Walker<'a> {
     observer: &'a mut dyn Observer,
+    is_human_readable: bool,
+    /// The struct whose fields are being reported.
+    record: &'static str,
+    depth: usize,
+    deepest: usize,
+    /// Each takes a byte or more when it is encoded.
+    nodes: usize,
+    limit: Option<Limit>,
 }
 
 impl Walker<'_> {
@@ -65,15 +88,49 @@ impl Walker<'_> {
         self.observer.number(Node::Float, &value.to_be_bytes(), size);
     }
 
-    fn child<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
-        value.serialize(&mut *self)?;
-        self.observer.child(size_of_val(value));
+    fn stop(&mut self, limit: Limit) -> Result<(), Error> {
+        self.limit = Some(limit);
+        Err(Error)
+    }
+
+    fn expect(&mut self, nodes: usize) -> Result<(), Error> {
+        if self.nodes.saturating_add(nodes) > MAX_VALUE_BYTES { self.stop(Limit::Size) } else { Ok(()) }
+    }
+
+    fn descend<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        if self.depth > MAX_DEPTH {
+            return self.stop(Limit::Depth);
+        }
+        self.deepest = self.deepest.max(self.depth);
+        let record = self.record;
+        self.depth += 1;
+        let result = value.serialize(&mut *self);
+        self.depth -= 1;
+        self.record = record;
+        result
+    }
+
+    fn item<T: Serialize + ?Sized>(&mut self, value: &T, size: usize) -> Result<(), Error> {
+        self.expect(1)?;
+        self.nodes += 1;
+        self.descend(value)?;
+        self.observer.child(size);
         Ok(())
     }
 
-    fn field<T: Serialize + ?Sized>(&mut self, name: &str, value: &T) -> Result<(), Error> {
+    fn child<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        self.item(value, size_of_val(value))
+    }
+
+    fn field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Result<(), Error> {
+        self.observer.declare(self.record, Some(name), false);
         self.observer.leaf(Node::Name, name.as_bytes());
         self.child(value)
+    }
+
+    fn begin_record(&mut self, name: &'static str) {
+        self.record = name;
+        self.observer.declare(name, None, false);
     }
 
     fn open(&mut self, node: Node) -> Result<&mut Self, Error> {
@@ -142,7 +199,8 @@ impl Serializer for &mut Walker<'_> {
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<(), Error> {
-        self.open(Node::Some)?.child(value)?;
+        self.open(Node::Some)?.descend(value)?;
+        self.observer.child(size_of_val(value));
         self.close()
     }
 
@@ -159,7 +217,7 @@ impl Serializer for &mut Walker<'_> {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Result<(), Error> {
-        value.serialize(self)
+        self.descend(value)
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
@@ -173,7 +231,8 @@ impl Serializer for &mut Walker<'_> {
         self.close()
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<Self, Error> {
+    fn serialize_seq(self, len: Option<usize>) -> Result<Self, Error> {
+        self.expect(len.unwrap_or(0))?;
         self.observer.open(Node::List);
         Ok(self)
     }
@@ -182,9 +241,10 @@ impl Serializer for &mut Walker<'_> {
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result<(), Error> {
         let is_set = type_name::<I>().split('<').next().is_some_and(|name| name.ends_with("HashSet"));
         self.open(if is_set { Node::Set } else { Node::List })?;
+        let items = items.into_iter();
+        self.expect(items.size_hint().0)?;
         for item in items {
-            item.serialize(&mut *self)?;
-            self.observer.child(0);
+            self.item(&item, 0)?;
         }
         self.close()
     }
@@ -208,13 +268,19 @@ impl Serializer for &mut Walker<'_> {
         Ok(self)
     }
 
-    fn serialize_struct(self, _: &'static str, len: usize) -> Result<Self, Error> {
+    fn serialize_struct(self, name: &'static str, len: usize) -> Result<Self, Error> {
+        self.begin_record(name);
         self.serialize_tuple(len)
     }
 
     fn serialize_struct_variant(self, _: &'static str, _: u32, variant: &'static str, _: usize) -> Result<Self, Error> {
+        self.begin_record("");
         self.variant(variant)?;
         Ok(self)
+    }
+
+    fn is_human_readable(&self) -> bool {
+        self.is_human_readable
     }
 }
 
@@ -227,6 +293,11 @@ macro_rules! compounds {
             fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Result<(), Error> {
                 self.$report($($name,)? value)
             }
+
+            $(fn skip_field(&mut self, $name: &'static str) -> Result<(), Error> {
+                self.observer.declare(self.record, Some($name), true);
+                Ok(())
+            })?
 
             fn end(self) -> Result<(), Error> {
                 self.close()

@@ -1,26 +1,33 @@
 //! One pass over a value: how much memory it holds, and what in it a codec would lose.
 
-use serde::Serialize;
-
-use super::walk::{Node, Observer, walk};
+use super::Limit;
+use super::walk::{Node, Observer};
+use crate::error::BoxError;
 
 /// A `String` or a `Vec`, without its heap block.
 const HANDLE_BYTES: usize = 24;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Survey {
     /// An estimate. It cannot see spare capacity, or fields that serde skips.
     pub bytes: usize,
+    /// No encoding is shorter.
+    pub least_encoded_bytes: usize,
+    pub depth: usize,
     pub has_non_finite: bool,
     pub has_some_null: bool,
 }
 
-pub(super) fn survey<T: Serialize>(value: &T) -> Survey {
+pub(super) fn survey(walk: impl FnOnce(&mut dyn Observer) -> Result<usize, BoxError>) -> Result<Survey, Limit> {
     let mut scale = Scale { open: vec![Open::new(Node::Record)], last: 0, survey: Survey::default() };
-    // A value that fails here fails in the codec too, which reports it.
-    let _ = walk(value, &mut scale);
+    match walk(&mut scale).map_err(|error| error.downcast::<Limit>()) {
+        Ok(depth) => scale.survey.depth = depth,
+        Err(Ok(limit)) => return Err(*limit),
+        // The codec fails at the same place, and reports it.
+        Err(Err(_)) => scale.survey.depth = super::MAX_DEPTH,
+    }
     scale.survey.bytes += heap_block(scale.open.first().map_or(0, |root| root.inline) + 2 * size_of::<usize>());
-    scale.survey
+    Ok(scale.survey)
 }
 
 struct Scale {
@@ -50,6 +57,7 @@ fn heap_block(bytes: usize) -> usize {
 
 impl Observer for Scale {
     fn leaf(&mut self, node: Node, bytes: &[u8]) {
+        self.survey.least_encoded_bytes += bytes.len() + 1;
         self.last = match node {
             Node::Text | Node::Bytes => {
                 self.survey.bytes += heap_block(bytes.len());
@@ -66,6 +74,7 @@ impl Observer for Scale {
     fn number(&mut self, node: Node, bytes: &[u8], size: usize) {
         let is_non_finite = |bytes| !f64::from_be_bytes(bytes).is_finite();
         self.survey.has_non_finite |= node == Node::Float && bytes.try_into().is_ok_and(is_non_finite);
+        self.survey.least_encoded_bytes += 1;
         self.last = size;
     }
 

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::FilterHandle;
 pub use super::settings::duration as parse_duration;
-use crate::codec::{Codec, Header};
+use crate::codec::{Encoding, Header};
 use crate::error::Error;
 use crate::filter::{Filter, LiveFilter};
 use crate::key::{Key, check_name};
@@ -27,7 +27,7 @@ pub struct Inspection<T> {
 pub struct Content<T> {
     /// `None` for a stored absence.
     pub value: Option<T>,
-    pub codec: Codec,
+    pub codec: &'static str,
     pub version: u32,
     pub tags: usize,
     pub bytes: usize,
@@ -48,7 +48,7 @@ pub fn prefix(cache: &Cache) -> Result<&str, Error> {
     Ok(redis(cache)?.prefix())
 }
 
-pub async fn inspect<T: DeserializeOwned>(cache: &Cache, key: &Key) -> Result<Inspection<T>, Error> {
+pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Result<Inspection<T>, Error> {
     let redis = redis(cache)?;
     let read = async |part| Ok::<_, Error>(redis.get(key, part).await?.zip(redis.time_left(key, part).await?));
     let decode = |(bytes, left): (Vec<u8>, Duration)| (content(&bytes), left);
@@ -59,15 +59,26 @@ pub async fn inspect<T: DeserializeOwned>(cache: &Cache, key: &Key) -> Result<In
     })
 }
 
-fn content<T: DeserializeOwned>(bytes: &[u8]) -> Result<Content<T>, String> {
+/// Whether Redis holds the tag, or else the entry, its backup or its lock.
+pub async fn exists(cache: &Cache, key: &Key, is_tag: bool) -> Result<bool, Error> {
+    let parts: &[Part] = if is_tag { &[Part::Tag] } else { &[Part::Primary, Part::Backup, Part::Lock] };
+    for &part in parts {
+        if redis(cache)?.time_left(key, part).await?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn content<T: DeserializeOwned + Send>(bytes: &[u8]) -> Result<Content<T>, String> {
     let (header, payload) =
         Header::decode(bytes).ok_or_else(|| format!("{} bytes that are not an entry", bytes.len()))?;
     Ok(Content {
         value: (!header.is_absent)
-            .then(|| header.codec.decode(payload))
+            .then(|| header.encoding.decode(payload))
             .transpose()
             .map_err(|error| format!("does not decode: {error}"))?,
-        codec: header.codec,
+        codec: if header.encoding == Encoding::Json { "Json" } else { "MessagePack" },
         version: header.version,
         tags: header.tag_tokens.len(),
         bytes: bytes.len(),

@@ -20,6 +20,7 @@ use crate::redis::Removal;
 use crate::refresh::Loader;
 use crate::shape::{ResultOption, Shape};
 use crate::state::Cache;
+use crate::write::{MAX_LIST_KEYS, TOO_MANY_KEYS};
 
 /// Setting up.
 impl Cache {
@@ -55,11 +56,11 @@ impl Cache {
         async move { Context { cache, ..Context::current() }.around(future).await }
     }
 
-    /// Delivers pending evictions, frees this process's locks and stops the tasks. Later calls run as if
-    /// Redis were down.
+    /// Waits for detached writes, delivers pending evictions, frees this process's locks and stops the tasks. Later
+    /// calls run as if Redis were down.
     ///
     /// # Errors
-    /// If Redis took nothing for 2 s. [`Error::undelivered`] then lists what it never received.
+    /// If Redis took nothing for 2 s, or a detached write outlasted `max_hold`. [`Error::undelivered`] then lists what it never received.
     pub async fn shutdown(&self) -> Result<(), Error> {
         self.state.shut_down().await
     }
@@ -131,26 +132,36 @@ impl Cache {
 /// Changing entries.
 ///
 /// An error from an eviction means that Redis has not confirmed it. It holds in this process at once, and is
-/// replayed until Redis has it, so there is no need to try again.
+/// replayed until Redis has it, so there is no need to try again. A list in a key or tag also stands for each of its
+/// items, up to 1,000,000 keys.
 impl Cache {
     /// Removes an entry everywhere, with its backup and any load of it that is under way.
     pub async fn evict(&self, key: impl Into<Key>) -> Result<(), Error> {
         self.evict_all([key]).await
     }
 
-    /// Removes many entries, a thousand to a round trip.
+    /// Removes many entries, a thousand to two round trips. None is refilled from the old value of another.
     pub async fn evict_all(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<(), Error> {
-        self.change(keys.into_iter().map(|key| Change::Remove(Removal::Evict, key.into())).collect()).await
+        self.remove(Removal::Evict, keys.into_iter().map(Into::into).collect()).await
     }
 
     /// As [`evict`](Self::evict), but the backup stays.
     pub async fn expire(&self, key: impl Into<Key>) -> Result<(), Error> {
-        self.change(vec![Change::Remove(Removal::Expire, key.into())]).await
+        self.remove(Removal::Expire, vec![key.into()]).await
     }
 
     /// Removes every entry that has this tag, in constant time.
     pub async fn evict_tag(&self, tag: impl Into<Key>) -> Result<(), Error> {
-        self.change(vec![Change::Remove(Removal::Tag, tag.into())]).await
+        self.remove(Removal::Tag, vec![tag.into()]).await
+    }
+
+    async fn remove(&self, removal: Removal, keys: Vec<Key>) -> Result<(), Error> {
+        let mut changes = Vec::with_capacity(keys.len());
+        for key in keys {
+            let keys = key.with_items(MAX_LIST_KEYS).ok_or_else(|| Error::setting("key", TOO_MANY_KEYS))?;
+            changes.extend(keys.into_iter().map(|key| Change::Remove(removal, key)));
+        }
+        self.change(changes).await
     }
 
     /// Removes every entry under the prefix, by a scan. Filters and caller lists stay.

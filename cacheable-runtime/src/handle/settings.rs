@@ -55,7 +55,8 @@ pub struct Settings(BTreeMap<&'static str, String>);
 
 impl Settings {
     /// Reads each variable whose name is `CACHEABLE_` and a setting's, such as `CACHEABLE_DEFAULT_TTL`. An
-    /// empty one counts as unset.
+    /// empty one counts as unset. Those that Kubernetes sets for a Service, such as `CACHEABLE_REDIS_SERVICE_HOST`, are
+    /// passed over.
     ///
     /// # Errors
     /// If a variable with that beginning is unknown, or has a wrong value.
@@ -63,10 +64,10 @@ impl Settings {
         let mut pairs = Vec::new();
         for (variable, value) in std::env::vars_os() {
             if let Some(variable) = variable.to_str().filter(|variable| variable.starts_with(ENV_PREFIX)) {
-                pairs.push((
-                    variable.to_owned(),
-                    value.into_string().map_err(|_| Error::setting(variable, "is not valid text"))?,
-                ));
+                let value = value.into_string().map_err(|_| Error::setting(variable, "is not valid text"))?;
+                if !is_from_kubernetes(variable, &value) {
+                    pairs.push((variable.to_owned(), value));
+                }
             }
         }
         Self::from_pairs(pairs, ENV_PREFIX)
@@ -116,6 +117,16 @@ impl fmt::Debug for Settings {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_tuple("Settings").field(&self.0.keys()).finish()
     }
+}
+
+/// Kubernetes gives each pod variables for every Service in its namespace, named after the Service.
+fn is_from_kubernetes(variable: &str, value: &str) -> bool {
+    const PROTOCOLS: [&str; 3] = ["TCP", "UDP", "SCTP"];
+    let is_protocol = |word: &str| PROTOCOLS.iter().any(|protocol| protocol.eq_ignore_ascii_case(word));
+    let words: Vec<&str> = variable.split('_').collect();
+    words.windows(2).any(|words| matches!(words, ["SERVICE", "HOST" | "PORT"]))
+        || words.windows(3).any(|words| words[0] == "PORT" && words[1].parse::<u16>().is_ok() && is_protocol(words[2]))
+        || (words.ends_with(&["PORT"]) && value.split_once("://").is_some_and(|(scheme, _)| is_protocol(scheme)))
 }
 
 fn list(text: &str) -> impl Iterator<Item = &str> {

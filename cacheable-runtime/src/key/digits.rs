@@ -33,9 +33,9 @@ impl Key {
 impl KeyBuilder {
     #[inline(always)]
     pub(super) fn unsigned(&mut self, value: u64) {
-        let start = self.0.len;
+        let start = self.key.len;
         self.groups(value);
-        self.0.last_number = LastNumber { value, start, end: self.0.len };
+        self.key.last_number = LastNumber { value, start, end: self.key.len };
     }
 
     #[inline(always)]

@@ -1,6 +1,8 @@
 //! Keys, built on the stack, in which no argument can pass for another.
 
+mod advice;
 mod digits;
+mod lists;
 mod part;
 
 use std::fmt::{self, Write};
@@ -9,7 +11,10 @@ use std::hash::{Hash, Hasher};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
+pub use self::advice::advice;
 use self::digits::LastNumber;
+use self::lists::Lists;
+pub(crate) use self::lists::distinct_tags;
 pub(crate) use self::part::Direct;
 pub use self::part::{argument, part};
 use crate::codec::canonical;
@@ -31,6 +36,7 @@ pub struct Key {
     inline: [u8; INLINE_BYTES],
     spilled: Vec<u8>,
     last_number: LastNumber,
+    lists: Option<Box<Lists>>,
     /// An argument's `Display` or `Serialize` failed. Such a key is never read or written.
     is_broken: bool,
 }
@@ -109,7 +115,10 @@ impl fmt::Debug for Key {
 }
 
 #[doc(hidden)]
-pub struct KeyBuilder(Key);
+pub struct KeyBuilder {
+    key: Key,
+    notes_lists: bool,
+}
 
 impl Default for KeyBuilder {
     fn default() -> Self {
@@ -121,13 +130,21 @@ impl Default for KeyBuilder {
 impl KeyBuilder {
     #[inline]
     pub fn new() -> Self {
-        Self(Key {
+        Self { notes_lists: true, ..Self::for_read() }
+    }
+
+    /// For the key of a read, which stands for one entry whatever it holds. It spares a hit an allocation.
+    #[inline]
+    pub fn for_read() -> Self {
+        let key = Key {
             len: 0,
             inline: [0; INLINE_BYTES],
             spilled: Vec::new(),
             last_number: LastNumber::default(),
+            lists: None,
             is_broken: false,
-        })
+        };
+        Self { key, notes_lists: false }
     }
 
     /// Appends text that needs no escaping.
@@ -146,20 +163,20 @@ impl KeyBuilder {
     /// hit reads, because the processor stalls on a load that spans several recent stores.
     #[inline(always)]
     fn push(&mut self, word: u64, count: usize) {
-        let (index, shifted) = (self.0.len / 8, u128::from(word) << (self.0.len % 8 * 8));
-        match self.0.inline.as_chunks_mut().0.get_mut(index..index + 2) {
+        let (index, shifted) = (self.key.len / 8, u128::from(word) << (self.key.len % 8 * 8));
+        match self.key.inline.as_chunks_mut().0.get_mut(index..index + 2) {
             Some([low, high]) => {
                 *low = (u64::from_le_bytes(*low) | shifted as u64).to_le_bytes();
                 *high = ((shifted >> 64) as u64).to_le_bytes();
             }
             _ => self.push_near_or_past_end(&word.to_le_bytes()[..count]),
         }
-        self.0.len += count;
+        self.key.len += count;
     }
 
     #[cold]
     fn push_near_or_past_end(&mut self, bytes: &[u8]) {
-        let Key { len, inline, spilled, .. } = &mut self.0;
+        let Key { len, inline, spilled, .. } = &mut self.key;
         if let Some(room) = inline.get_mut(*len..*len + bytes.len()) {
             return room.copy_from_slice(bytes);
         }
@@ -167,39 +184,46 @@ impl KeyBuilder {
         spilled.extend_from_slice(bytes);
     }
 
+    /// Appends one placeholder that was written earlier.
     pub fn append(&mut self, fragment: &Self) {
-        self.literal(fragment.0.as_str());
-        self.0.is_broken |= fragment.0.is_broken;
+        let start = self.key.len;
+        self.literal(fragment.key.as_str());
+        if fragment.key.lists.is_some() {
+            self.end_list(start);
+        }
+        self.key.is_broken |= fragment.key.is_broken;
     }
 
     /// Appends a hash of the value that no map's or set's order changes.
     pub fn hash<T: Serialize + ?Sized>(&mut self, value: &T) {
         match canonical(value) {
             Some(bytes) => self.digest(&bytes),
-            None => self.0.is_broken = true,
+            None => self.key.is_broken = true,
         }
     }
 
     #[inline]
     pub fn finish(mut self) -> Key {
         self.finish_in_place();
-        self.0
+        self.key
     }
 
     /// Spares a hit the copy, which stalls on the bytes just written.
     #[inline]
     pub fn finish_in_place(&mut self) -> &Key {
-        if !(1..=MAX_BYTES).contains(&self.0.len) {
-            self.0 = self.of_proper_length();
+        if !(1..=MAX_BYTES).contains(&self.key.len) {
+            self.key = self.of_proper_length();
         }
-        &self.0
+        &self.key
     }
 
     #[cold]
     fn of_proper_length(&self) -> Key {
-        let text = self.0.as_str();
+        let text = self.key.as_str();
         let mut key = Self::new();
-        key.0.is_broken = self.0.is_broken;
+        key.key.is_broken = self.key.is_broken;
+        let uncut = |lists: &Lists| Box::new(Lists { spans: lists.spans.clone(), uncut: Some(text.to_owned()) });
+        key.key.lists = self.key.lists.as_deref().map(uncut);
         if text.is_empty() {
             // Empty braces would put an entry's keys in different Cluster slots.
             key.literal("%blank");
@@ -208,7 +232,7 @@ impl KeyBuilder {
             key.literal(HASH_MARK);
             key.digest(text.as_bytes());
         }
-        key.0
+        key.key
     }
 
     fn digest(&mut self, bytes: &[u8]) {
@@ -247,7 +271,7 @@ impl KeyBuilder {
 
     fn display(&mut self, value: &dyn fmt::Display, in_list: bool) {
         let failed = write!(Escaper { key: self, in_list }, "{value}").is_err();
-        self.0.is_broken |= failed;
+        self.key.is_broken |= failed;
     }
 }
 

@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::ops::Deref;
 
 use super::KeyBuilder;
+use super::advice::Advice;
 
 /// Types whose text is written without the formatting machinery.
 pub trait Direct {
@@ -90,10 +91,12 @@ impl<T: Display> Compound for [T] {
         if self.is_empty() {
             key.literal("%nil");
         }
+        let start = key.key.len();
         for (index, item) in self.iter().enumerate() {
             key.literal(if index == 0 { "" } else { "," });
             key.display(item, true);
         }
+        key.end_list(start);
     }
 }
 
@@ -129,7 +132,8 @@ pub fn part<T: ?Sized>(value: &T) -> AsDirect<'_, T> {
     AsDirect(argument(value))
 }
 
-/// For an argument that the key leaves out: `is_outside_key` compiles only if it could not be in one.
+/// For an argument that the key leaves out: `is_outside_key` compiles only if it could not be a plain
+/// placeholder, and then gives advice.
 #[inline]
 pub fn argument<T: ?Sized>(value: &T) -> AsDisplay<'_, T> {
     AsDisplay(AsCompound(AsAnything(value)))
@@ -159,18 +163,20 @@ impl<T: Display + ?Sized> AsDisplay<'_, T> {
         key.display(&self.0.0.0, false);
     }
 
-    pub fn is_outside_key(&self)
+    pub fn is_outside_key(&self) -> Advice<(), 0>
     where
         T: InKey,
     {
+        Advice::NEW
     }
 }
 
 impl<T: Compound + ?Sized> AsCompound<'_, T> {
-    pub fn is_outside_key(&self)
+    pub fn is_outside_key(&self) -> Advice<(), 0>
     where
         T: InKey,
     {
+        Advice::NEW
     }
 }
 
@@ -183,7 +189,9 @@ impl<T: ?Sized> AsAnything<'_, T> {
     }
 
     #[inline]
-    pub fn is_outside_key(&self) {}
+    pub fn is_outside_key(&self) -> Advice<T, 5> {
+        Advice::NEW
+    }
 
     #[inline(always)]
     pub fn number(&self) -> Option<u64> {

@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::TagCells;
 use crate::clock::Moment;
 use crate::codec::{Erased, Stored};
+use crate::instance::Instance;
 use crate::key::Key;
 
 /// What a reader and an entry must agree on, beside the key.
@@ -60,6 +61,8 @@ pub(crate) struct Entry {
     /// The value itself, if that is an `Arc`.
     pub shortcut: Option<Erased>,
     pub kind: Kind,
+    /// Of the function that stored it.
+    pub instance: Option<Instance>,
     /// A plain hit until then.
     pub fresh_until: Moment,
     pub tags: TagCells,

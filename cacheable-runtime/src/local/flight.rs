@@ -45,6 +45,9 @@ pub(crate) enum Landing {
 pub(crate) struct Shared {
     pub value: Stored,
     pub kind: Kind,
+    pub instance: Option<u16>,
+    /// It was built from a backup, so no body around a taker may store it.
+    pub is_from_backup: bool,
     /// It was current at this tick, so any call that began earlier may take it.
     pub current_at: Tick,
     /// A call without Redis may also take it if it began before this. Such a call hears of evictions only

@@ -15,7 +15,9 @@ mod turnover;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use foldhash::fast::SeedableRandomState;
+use parking_lot::RwLock;
 
 pub(crate) use self::entry::{Entry, Kind, Original, Stamp};
 use self::flight::Flights;
@@ -41,6 +43,9 @@ const MAX_SHARDS: u64 = 256;
 
 pub(crate) struct Local {
     shards: Box<[Shard]>,
+    shard_capacity: u64,
+    /// Written while several entries are removed as one, and read to grant a claim.
+    removing: RwLock<()>,
     hasher: SeedableRandomState,
     /// Copies are served until then. The subscriber's heartbeat moves it on.
     heard_until: AtomicMoment,
@@ -73,6 +78,8 @@ impl Local {
             shards: (0..shards)
                 .map(|_| Shard::new(Table::new(shard_capacity, hasher.clone(), Tick::default())))
                 .collect(),
+            shard_capacity,
+            removing: RwLock::default(),
             hasher,
             heard_until: AtomicMoment::default(),
             tags: Tags::default(),
@@ -122,6 +129,22 @@ impl Local {
         (self.clock.now() < entry.original.as_ref()?.kept_until && entry.tags.are_alive()).then(|| entry.clone())
     }
 
+    /// Says why the entry is too large, if it is.
+    pub fn check_room(&self, key: &Key, entry: &Entry) -> Result<(), String> {
+        let weight = Slot::most_weight(key.len(), entry);
+        if weight <= self.shard_capacity {
+            return Ok(());
+        }
+        let (weight, limit) = (ByteSize(weight), ByteSize(self.shard_capacity));
+        Err(format!("it takes about {weight} of memory, and `local_capacity` allows one entry {limit}"))
+    }
+
+    /// Lets no load begin during `remove`, since it could refill a removed entry from one that is still to go.
+    pub fn remove_together(&self, remove: impl FnOnce()) {
+        let _removing = self.removing.write();
+        remove();
+    }
+
     /// Keeps a copy, unless its key was invalidated after `read_at`.
     pub fn keep_copy(&self, key: &Key, read_at: Tick, entry: Entry) {
         let (table, key) = self.locate(key);
@@ -133,14 +156,18 @@ impl Local {
 
     /// A loader's claim, which yields to one that stands.
     pub fn claim(self: &Arc<Self>, key: &Key, hold: Duration) -> Option<Claim> {
-        let mut table = self.locate(key).0.write();
+        let (shard, _) = self.locate(key);
+        let _not_removing = self.removing.read();
+        let mut table = shard.write();
         let is_taken = table.claims.get(key).is_some_and(|&(_, until)| Moment::now() < until);
         (!is_taken).then(|| self.grant(&mut table, key, hold))
     }
 
     /// A put's claim, which replaces any other.
     pub fn seize(self: &Arc<Self>, key: &Key, hold: Duration) -> Claim {
-        self.grant(&mut self.locate(key).0.write(), key, hold)
+        let (shard, _) = self.locate(key);
+        let _not_removing = self.removing.read();
+        self.grant(&mut shard.write(), key, hold)
     }
 
     fn grant(self: &Arc<Self>, table: &mut Table, key: &Key, hold: Duration) -> Claim {

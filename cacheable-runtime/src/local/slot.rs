@@ -9,6 +9,7 @@ use super::turnover::Ticket;
 use super::{Entry, Kind, Stamp};
 use crate::clock::Moment;
 use crate::codec::Erased;
+use crate::instance::Instance;
 
 const MAX_USES: u8 = 3;
 
@@ -32,7 +33,7 @@ pub(crate) struct Slot {
 const _: () = assert!(size_of::<Option<Slot>>() == 64);
 
 enum Content {
-    /// A copy with a value, a whole label and no tags.
+    /// A copy with a value, a whole label, no tags and no instance.
     Plain {
         value: Erased,
         is_shortcut: bool,
@@ -70,7 +71,9 @@ impl Slot {
         let Hashed { label, long_text, .. } = hashed;
         let (fresh_until, value_bytes) = (entry.fresh_until, u64::from(entry.weight));
         let content = match (entry.kind.stamp(), entry) {
-            (Some(stamp), Entry { value: Some(value), shortcut, original: None, .. }) if long_text.is_none() => {
+            (Some(stamp), Entry { value: Some(value), shortcut, original: None, instance: None, .. })
+                if long_text.is_none() =>
+            {
                 Content::Plain { is_shortcut: shortcut.is_some(), value: shortcut.unwrap_or(value), stamp }
             }
             (_, entry) => Content::Full(Box::new(Full { entry, long_text: long_text.unwrap_or_default().into() })),
@@ -78,6 +81,11 @@ impl Slot {
         let slot = Self { label, content, fresh_until, ticket: Ticket::default(), uses: AtomicU8::new(0) };
         let own_bytes = PLACE_BYTES + slot.full().map_or(0, Full::bytes);
         (slot, value_bytes + own_bytes as u64)
+    }
+
+    /// No less than the weight that [`new`](Self::new) would give.
+    pub(super) fn most_weight(key_bytes: usize, entry: &Entry) -> u64 {
+        u64::from(entry.weight) + (PLACE_BYTES + Full::bytes_of(entry, key_bytes + BLOCK_BYTES)) as u64
     }
 
     #[inline(always)]
@@ -109,7 +117,13 @@ impl Slot {
 
     /// Offers the value to `take` if it is fresh. True if that took it, which it must do only for its own type.
     #[inline(always)]
-    pub fn offer(&self, at: Occasion, kind: &Kind, mut take: impl FnMut(Offer<'_>) -> bool) -> bool {
+    pub fn offer(
+        &self,
+        at: Occasion,
+        kind: &Kind,
+        may_use: impl Fn(Instance) -> bool,
+        mut take: impl FnMut(Offer<'_>) -> bool,
+    ) -> bool {
         self.use_if_fresh(at)
             && match &self.content {
                 Content::Plain { value, is_shortcut, stamp } => {
@@ -120,6 +134,7 @@ impl Slot {
                     let Entry { value, shortcut, tags, .. } = &full.entry;
                     full.entry.kind == *kind
                         && tags.are_alive()
+                        && full.entry.instance.is_none_or(may_use)
                         && (shortcut.as_ref().is_some_and(|shortcut| take(Offer::Shortcut(shortcut)))
                             || take(value.as_ref().map_or(Offer::Absent, Offer::Value)))
                 }
@@ -158,8 +173,11 @@ impl Slot {
 
 impl Full {
     fn bytes(&self) -> usize {
-        let key_bytes = if self.long_text.spilled() { self.long_text.len() + BLOCK_BYTES } else { 0 };
-        let original_bytes = self.entry.original.as_deref().map_or(0, |original| size_of_val(original) + BLOCK_BYTES);
-        size_of::<Self>() + BLOCK_BYTES + key_bytes + original_bytes + self.entry.tags.len() * TAG_BYTES
+        Self::bytes_of(&self.entry, if self.long_text.spilled() { self.long_text.len() + BLOCK_BYTES } else { 0 })
+    }
+
+    fn bytes_of(entry: &Entry, key_bytes: usize) -> usize {
+        let original_bytes = entry.original.as_deref().map_or(0, |original| size_of_val(original) + BLOCK_BYTES);
+        size_of::<Self>() + BLOCK_BYTES + key_bytes + original_bytes + entry.tags.len() * TAG_BYTES
     }
 }

@@ -65,12 +65,19 @@ impl FromStr for Caller {
             (host.contains('.') && is_made_of(|c| c.is_ascii_digit() || ".*:".contains(c)))
                 || (host.matches(':').count() > 1 && is_made_of(|c| c.is_ascii_hexdigit() || ".:[]".contains(c)))
         };
+        let is_address = |text: &str| text.parse::<IpAddr>().is_ok() || text.parse::<IpNet>().is_ok();
+        let is_separator = |c: char| c.is_whitespace() || matches!(c, ',' | ';');
         if let Some(escaped) = text.strip_prefix("name:").filter(|name| !name.is_empty()) {
             Ok(Self(Identity::Name(Key::verbatim(&escaped.replace(':', "%3A")).to_string())))
         } else if let Ok(address) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
             Ok(address.into())
         } else if let Ok(network) = text.parse::<IpNet>() {
             Ok(Self(Identity::Network(network.trunc())))
+        } else if text.contains(is_separator) && text.split(is_separator).any(is_address) {
+            let problem = format_args!(
+                "{text:?} is a list of addresses: give one at a time; for a name, write `name:` before it"
+            );
+            Err(Error::setting("caller", problem))
         } else if text.is_empty() || text == "name:" || is_like_address(text) {
             let problem = format_args!(
                 "{text:?} is not an address like 10.0.0.7 or a range like 10.0.0.0/8; for a name, write `name:` before it"

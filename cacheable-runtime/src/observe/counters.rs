@@ -8,7 +8,7 @@ use std::time::Duration;
 use thread_local::ThreadLocal;
 use tokio::sync::Semaphore;
 
-use crate::key::Key;
+use crate::instance::{Instance, InstancePath};
 
 const FIRST_BLOCK: usize = 256;
 
@@ -74,6 +74,7 @@ pub(crate) enum Count {
     Unlocked,
     Unreadable,
     Unstorable,
+    LostEvictions,
     Audits,
     Mismatches,
 }
@@ -85,13 +86,17 @@ pub(crate) enum Warning {
     BrokenKey,
     Unreadable,
     Unstorable,
+    NoLocalCopy,
+    LostEviction,
 }
 
 pub(crate) struct Function {
     pub name: &'static str,
     /// Each thread has its own, so that counting takes no lock and bounces no cache line.
     counts: ThreadLocal<ThreadCounts>,
-    has_warned: [AtomicBool; 3],
+    has_warned: [AtomicBool; Warning::LostEviction as usize + 1],
+    /// Whether it is in a generic `impl`, or is a trait's default.
+    is_generic: OnceLock<bool>,
     /// Its `max_loads`.
     pub loads: Option<Arc<Semaphore>>,
 }
@@ -123,7 +128,12 @@ impl Function {
         self.counts.iter().map(|counts| counts.0[count as usize].load(Ordering::Relaxed)).sum()
     }
 
-    pub fn warn_once(&self, warning: Warning, key: &Key, reason: &dyn Display) {
+    pub fn instance(&self, path: InstancePath) -> Option<Instance> {
+        let instance = || Instance::of(self.name, path);
+        self.is_generic.get_or_init(|| instance().is_some()).then(instance)?
+    }
+
+    pub fn warn_once(&self, warning: Warning, key: &dyn Display, reason: &dyn Display) {
         if self.has_warned[warning as usize].swap(true, Ordering::Relaxed) {
             return;
         }
@@ -131,9 +141,11 @@ impl Function {
             Warning::BrokenKey => "a key could not be built, so the call was not cached",
             Warning::Unreadable => "an entry could not be read, so it is a miss",
             Warning::Unstorable => "a value could not be stored, so it was only returned",
+            Warning::NoLocalCopy => "a value is too large for a local copy, so its hits go to Redis",
+            Warning::LostEviction => "an eviction was lost, so an old value may stay until it expires",
         };
         // A decoder's message can quote what was stored.
-        let reason: String = reason.to_string().chars().take(300).collect();
+        let reason: String = reason.to_string().chars().take(400).collect();
         tracing::warn!(function = self.name, %key, ?reason, "{what}");
     }
 
@@ -191,6 +203,7 @@ impl Functions {
                 name: site.name(),
                 counts: ThreadLocal::new(),
                 has_warned: Default::default(),
+                is_generic: OnceLock::new(),
                 loads: site.max_loads.map(|limit| Arc::new(Semaphore::new(limit as usize))),
             })
         })

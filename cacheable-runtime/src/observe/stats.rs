@@ -60,8 +60,10 @@ counts! {
     unlocked_loads = Unlocked;
     /// Entries that were garbage, or of another type or version.
     unreadable = Unreadable;
-    /// Values that the codec could not hold, or that were too large.
+    /// Values that would not read back the same, or that were past a limit.
     unstorable = Unstorable;
+    /// Writes that could not name all that they had to evict, such as one that was dropped before its `<result>`.
+    lost_evictions = LostEvictions;
     /// Hits that were compared with the body's answer.
     audits = Audits;
     /// Audits that found an entry out of date.

@@ -18,8 +18,9 @@ impl Lookup {
     pub(super) fn audit(&self, loaded: &Stored, write_id: u64, tokens: Option<TagTokens>) {
         let (subject, state) = (&self.subject, self.subject.state());
         subject.count(Count::Audits);
-        let canonical = |value: &Stored| value.as_ref().map(|value| (subject.value_type.canonical)(&**value));
-        if self.old.as_ref().is_none_or(|cached| canonical(cached) == canonical(loaded)) {
+        let structure =
+            |value: &Stored| value.as_ref().map(|value| subject.value_type.structure(&**value, state.tuning.codec));
+        if self.old.as_ref().is_none_or(|cached| structure(cached) == structure(loaded)) {
             return;
         }
         let mut suspects = state.suspects.lock();

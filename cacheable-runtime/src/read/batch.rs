@@ -23,6 +23,7 @@ use crate::observe::Site;
 use crate::policy::Policy;
 use crate::rules::{Ruled, Rules};
 use crate::shape::{RequiredForm, Shape};
+use crate::subject::Loaded;
 
 #[diagnostic::on_unimplemented(
     message = "a batch returns a map from ids to values, or a `Result` of one",
@@ -44,7 +45,7 @@ pub struct Batch<'a, F, Id, T: 'static, Shed = Infallible> {
     policy: &'a Policy,
     target: Target<'a>,
     typed: &'static Typed<T>,
-    seen_ids: HashSet<Id>,
+    asked: Asked<Id>,
     seen_keys: HashSet<Key>,
     found: Vec<(Id, T)>,
     /// Those without a lookup go to the body, and are not stored.
@@ -54,7 +55,11 @@ pub struct Batch<'a, F, Id, T: 'static, Shed = Infallible> {
     marks: PhantomData<(Shape<F>, Shed)>,
 }
 
+/// Each id of a call, with its place in the caller's list.
+type Asked<Id> = HashMap<Id, usize>;
+
 pub struct BatchPermit<F, Id, T> {
+    asked: Asked<Id>,
     found: Vec<(Id, T)>,
     /// In the caller's order.
     missing: Vec<Id>,
@@ -77,7 +82,7 @@ impl<F> Shape<F> {
             policy,
             target,
             typed: Typed::OF,
-            seen_ids: HashSet::default(),
+            asked: Asked::default(),
             seen_keys: HashSet::default(),
             found: Vec::new(),
             missed: Vec::new(),
@@ -119,7 +124,8 @@ where
     Shed: Shedding,
 {
     pub fn want(&mut self, id: &Id, key: &Key, tags: &[Key]) -> &mut Extras {
-        if !self.seen_ids.insert(id.clone()) {
+        let place = self.asked.len();
+        if *self.asked.entry(id.clone()).or_insert(place) != place {
             return &mut self.spare;
         }
         let extras = match glance(self.target, (self.site, self.policy, self.typed), key, tags, Some) {
@@ -138,12 +144,12 @@ where
 
     pub fn shedding(mut self) -> Batch<'a, F, Id, T, Overloaded> {
         self.missed.iter_mut().filter_map(|(_, extras)| extras.0.as_mut()).for_each(|lookup| lookup.sheds = true);
-        let Self { site, policy, target, typed, seen_ids, seen_keys, found, missed, spare, .. } = self;
-        Batch { site, policy, target, typed, seen_ids, seen_keys, found, missed, spare, marks: PhantomData }
+        let Self { site, policy, target, typed, asked, seen_keys, found, missed, spare, .. } = self;
+        Batch { site, policy, target, typed, asked, seen_keys, found, missed, spare, marks: PhantomData }
     }
 
     pub async fn lookup(self) -> Looked<F::Output, Permitted<F, Id, T>, Shed> {
-        let Self { typed, mut found, missed, .. } = self;
+        let Self { typed, asked, mut found, missed, .. } = self;
         let (mut ids, extras): (Vec<Option<Id>>, Vec<Extras>) =
             missed.into_iter().map(|(id, extras)| (Some(id), extras)).unzip();
         let items = extras.into_iter().enumerate().filter_map(|(place, extras)| Some((place, extras.0?))).collect();
@@ -161,10 +167,11 @@ where
             missing.extend(id);
         }
         if missing.is_empty() {
-            return Looked::Answer(F::from_value(found.into_iter().collect()));
+            return Looked::Answer(in_order::<F, _, _>(&asked, found));
         }
         resolved.to_load.iter_mut().for_each(|(place, _)| *place = new_places[*place]);
-        let runner = BatchPermit { found, missing, loads: resolved.to_load, slots: resolved.slots, shape: PhantomData };
+        let runner =
+            BatchPermit { asked, found, missing, loads: resolved.to_load, slots: resolved.slots, shape: PhantomData };
         Looked::Load(Ruled { runner, rules: Rules::new(typed) })
     }
 }
@@ -176,12 +183,12 @@ where
     Ttl: Fn(&T) -> Duration,
     Unless: Fn(&T) -> bool,
 {
-    pub fn missing<Ids: FromIterator<Id>>(&self) -> Ids {
-        self.runner.missing.iter().cloned().collect()
+    pub fn with_missing<Ids: FromIterator<Id>>(self) -> (Ids, Self) {
+        (self.runner.missing.iter().cloned().collect(), self)
     }
 
     pub async fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> F::Output {
-        let Self { runner: BatchPermit { mut found, missing, mut loads, slots, .. }, rules } = self;
+        let Self { runner: BatchPermit { asked, mut found, missing, mut loads, slots, .. }, rules } = self;
         loads.iter_mut().for_each(|(_, lookup)| lookup.begin_load(false));
         let (context, span) = match loads.first() {
             Some((_, first)) => (
@@ -190,7 +197,7 @@ where
             ),
             None => (Context::current(), tracing::Span::none()),
         };
-        let loaded: HashMap<Id, T> = match F::split(context.around(body).instrument(span).await) {
+        let mut loaded: HashMap<Id, T> = match F::split(context.clone().around(body).instrument(span).await) {
             Ok(success) => F::into_value(success).into_iter().collect(),
             Err(output) => {
                 loads.first().inspect(|(_, first)| first.time_load(false));
@@ -204,15 +211,38 @@ where
                     old.into_iter()
                         .filter_map(|(place, old)| Some((missing[place].clone(), rules.typed.restore(old)??))),
                 );
-                return F::from_value(found.into_iter().collect());
+                return in_order::<F, _, _>(&asked, found);
             }
         };
         drop(slots);
         loads.first().inspect(|(_, first)| first.time_load(true));
-        let stored = many::finish_all(
-            loads.into_iter().map(|(place, lookup)| (lookup, rules.apply(loaded.get(&missing[place])))).collect(),
-        );
+        // A row under an id that nobody asked for may be the answer to an id without a row, as "ada" is to "Ada".
+        // No entry can say that, so then nothing is stored. Otherwise such a row is left out, as it is on a hit.
+        if loaded.keys().any(|id| !asked.contains_key(id)) && missing.iter().any(|id| !loaded.contains_key(id)) {
+            for (_, mut lookup) in loads {
+                lookup.subject.refuse(&"the body returned a row under an id that it was not given");
+                lookup.give_up();
+            }
+            found.retain(|(id, _)| !loaded.contains_key(id));
+            found.extend(loaded);
+            return in_order::<F, _, _>(&asked, found);
+        }
+        let finish = |(place, lookup): Item| {
+            let loaded = rules.apply(&lookup.subject, loaded.get(&missing[place]));
+            (lookup, Loaded { is_from_backup: context.has_used_backup(), ..loaded })
+        };
+        let stored = many::finish_all(loads.into_iter().map(finish).collect());
         stored.await;
-        F::from_value(found.into_iter().chain(loaded).collect())
+        found.extend(missing.into_iter().filter_map(|id| loaded.remove(&id).map(|value| (id, value))));
+        in_order::<F, _, _>(&asked, found)
     }
+}
+
+/// The rows in the order of the caller's ids, so that a map that keeps order is the same on a hit and on a miss.
+fn in_order<F, Id: Eq + Hash, T>(asked: &Asked<Id>, mut rows: Vec<(Id, T)>) -> F::Output
+where
+    F: RequiredForm<Value: Map<Id = Id, Value = T>>,
+{
+    rows.sort_by_cached_key(|(id, _)| asked.get(id).copied().unwrap_or(usize::MAX));
+    F::from_value(rows.into_iter().collect())
 }

@@ -24,7 +24,7 @@ use crate::observe::Site;
 use crate::policy::Policy;
 use crate::rules::{Ruled, Rules};
 use crate::shape::{Form, Shape};
-use crate::subject::Subject;
+use crate::subject::{Loaded, Subject};
 
 /// Method resolution finds its own `begin` if the value is an `Arc`, and otherwise the one inside.
 pub struct Reader<'a, F, T: 'static> {
@@ -162,7 +162,7 @@ impl Extras {
     ) -> Self {
         let Some(cache) = target.cache() else { return Self(None) };
         let context = Context::current();
-        if context.bypasses(&cache.state, key) {
+        if context.bypasses(&cache.state, key, tags) {
             return Self(None);
         }
         Self(
@@ -249,7 +249,7 @@ where
         let Some((mut lookup, slots)) = self.runner.load else { return body.await };
         let (context, span) = lookup.begin_body(&slots, is_background);
         // No error is held across an await, so the future is `Send` whatever the error's type.
-        let success = match F::split(context.around(body).instrument(span).await) {
+        let success = match F::split(context.clone().around(body).instrument(span).await) {
             Ok(success) => success,
             Err(output) => {
                 lookup.time_load(false);
@@ -258,7 +258,8 @@ where
         };
         drop(slots);
         lookup.time_load(true);
-        let stored = lookup.finish(self.rules.apply(F::value(&success)));
+        let loaded = self.rules.apply(&lookup.subject, F::value(&success));
+        let stored = lookup.finish(Loaded { is_from_backup: context.has_used_backup(), ..loaded });
         stored.await;
         F::wrap(success)
     }

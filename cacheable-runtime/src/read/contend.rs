@@ -200,6 +200,9 @@ impl Lookup {
                 Err(_) => Waited::TooLong,
                 Ok(Some(Landing::Shared(shared))) if self.may_take(shared) => {
                     self.count_hit(Some(Count::Shared));
+                    if shared.is_from_backup {
+                        self.context.note_backup();
+                    }
                     Waited::Answer(shared.value.clone())
                 }
                 Ok(landing) => {
@@ -214,17 +217,27 @@ impl Lookup {
 
     /// The rule behind "no stale fill": an answer from before this call began may predate a write.
     fn may_take(&self, shared: &Shared) -> bool {
-        let stands_in =
-            matches!(self.tier, Tier::Local) && self.began.1 < shared.stands_in_until && shared.tags.are_alive();
+        let stands_in = matches!(self.tier, Tier::Local)
+            && !self.context.needs_current(self.subject.state())
+            && self.began.1 < shared.stands_in_until
+            && shared.tags.are_alive();
         (self.began.0 < shared.current_at || stands_in)
             && shared.kind == self.subject.kind
+            && self.subject.is_served_by(shared.instance)
             && (shared.value.is_some() || self.is_optional)
     }
 
     pub(super) fn share(&mut self, value: &Stored, current_at: Tick, stands_in_until: Moment) {
         if let Some(leader) = self.leader.take() {
-            let (value, kind, tags) = (value.clone(), self.subject.kind, self.tag_cells.clone());
-            leader.land(Landing::Shared(Shared { value, kind, current_at, stands_in_until, tags }));
+            leader.land(Landing::Shared(Shared {
+                value: value.clone(),
+                kind: self.subject.kind,
+                instance: self.subject.instance.map(|own| own.id),
+                is_from_backup: self.has_loaded_from_backup,
+                current_at,
+                stands_in_until,
+                tags: self.tag_cells.clone(),
+            }));
         }
     }
 

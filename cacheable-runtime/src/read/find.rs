@@ -6,6 +6,7 @@ use crate::clock::{Moment, Tick};
 use crate::codec::{FIXED_BYTES, Header, Stored};
 use crate::observe::Count;
 use crate::redis::{Outcome, Part, TagTokens};
+use crate::subject::OTHER_INSTANCE;
 
 /// A fresh entry.
 pub(super) struct Fresh {
@@ -61,6 +62,7 @@ impl Lookup {
             && let Some(bytes) = self.redis()?.get(&self.subject.key, Part::Backup).await?
         {
             self.old = self.subject.open(&bytes, tokens.as_ref(), self.is_optional).map(|(value, _)| value);
+            self.is_old_a_backup = self.old.is_some();
         }
         Ok(None)
     }
@@ -83,6 +85,7 @@ impl Lookup {
                 return Some(Fresh { value, write_id: header.write_id, until });
             }
             self.old = Some(value);
+            self.is_old_a_backup = false;
         } else if self.deserves_second_look(bytes) {
             return None;
         }
@@ -99,6 +102,9 @@ impl Lookup {
     }
 
     pub(super) fn find_in_local(&mut self) -> Option<Fresh> {
+        if self.context.needs_current(self.subject.state()) {
+            return None;
+        }
         let local = &self.subject.state().local;
         let entry = local.original(&self.subject.key)?;
         let original = entry.original.as_deref()?;
@@ -108,11 +114,16 @@ impl Lookup {
             if is_new {
                 self.subject.reject(&"it was written with another type, version or tags");
             }
+        } else if !self.subject.is_served_by(entry.instance.map(|writer| writer.id)) {
+            if is_new {
+                self.subject.reject(&OTHER_INSTANCE);
+            }
         } else if local.clock.now() < entry.fresh_until && is_new && !self.is_forced() {
             self.tag_cells = entry.tags;
             return Some(Fresh { value: entry.value, write_id: original.write_id, until: entry.fresh_until });
         } else if local.clock.now() < original.expires_at || !self.subject.policy.fallback.is_zero() {
             self.old = Some(entry.value);
+            self.is_old_a_backup = local.clock.now() >= original.expires_at;
         }
         self.passed_over = identity.to_vec();
         None
@@ -133,7 +144,9 @@ impl Lookup {
         let (subject, local) = (&self.subject, &self.subject.state().local);
         if !subject.policy.local.is_zero() {
             let until = fresh_until.min(Moment::now() + subject.policy.local - Moment::LAG);
-            local.keep_copy(&subject.key, read_at, subject.copy(value, until, &self.tag_cells));
+            if let Some(copy) = subject.copy(value, until, &self.tag_cells) {
+                local.keep_copy(&subject.key, read_at, copy);
+            }
         }
     }
 }

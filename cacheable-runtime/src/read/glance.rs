@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::codec::{Erased, Typed};
 use crate::context::{Context, Target};
+use crate::instance::Instance;
 use crate::key::Key;
 use crate::local::{Kind, Label, Offer, Stamp};
 use crate::observe::{Count, Site};
@@ -16,11 +17,12 @@ pub(super) enum Glance<T> {
     Miss { is_audited: bool },
 }
 
-/// One argument in place of four, so that all travel in registers.
+/// One argument in place of five, so that all travel in registers.
 struct Question<'a> {
     site: &'static Site,
     policy: &'a Policy,
     key: &'a Key,
+    tags: &'a [Key],
     kind: Kind,
 }
 
@@ -33,7 +35,7 @@ pub(super) fn glance<T: Clone + 'static, Output>(
     tags: &[Key],
     join: impl Fn(Option<T>) -> Option<Output>,
 ) -> Glance<Output> {
-    let question = Question { site, policy, key, kind: Kind::new(typed.erased.id, policy.version, tags) };
+    let question = Question { site, policy, key, tags, kind: Kind::new(typed.erased.id, policy.version, tags) };
     let mut output = None;
     let is_audited = offer_local(target, &question, &mut |offer| {
         output = match offer {
@@ -106,13 +108,18 @@ fn offer_in_context(target: Target<'_>, question: &Question<'_>, take: &mut dyn 
 impl Question<'_> {
     #[inline(always)]
     fn ask(&self, state: &Arc<State>, context: Option<&Context>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> bool {
-        let Self { site, policy, key, ref kind } = *self;
+        let Self { site, policy, key, tags, ref kind } = *self;
         if state.tuning.audit > 0.0 && fastrand::f64() < state.tuning.audit {
             return true;
         }
-        let is_skipped = skips_local(state, policy, key)
-            || context.is_some_and(|context| context.errand.is_some() || context.bypasses(state, key));
-        if !is_skipped && state.local.seek(key).look(|slot, at| slot.offer(at, kind, take).then_some(())).is_some() {
+        let rules_out = |context: &Context| {
+            context.errand.is_some() || context.needs_current(state) || context.bypasses(state, key, tags)
+        };
+        let is_skipped = skips_local(state, policy, key) || context.is_some_and(rules_out);
+        let may_use = |writer: Instance| writer.serves(|| state.functions.of(site).name, policy.instance);
+        if !is_skipped
+            && state.local.seek(key).look(|slot, at| slot.offer(at, kind, may_use, take).then_some(())).is_some()
+        {
             state.functions.of(site).count(Count::InstantHits);
             state.saw_hit(key, policy);
         }

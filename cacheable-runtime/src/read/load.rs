@@ -69,7 +69,19 @@ impl Lookup {
     pub(super) fn finish(mut self: Box<Self>, loaded: Loaded) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let Some((began, began_at, _)) = self.load_began.take() else { return };
-            let (subject, value) = (&self.subject, &loaded.value);
+            let Some(value) = &loaded.stored() else {
+                // Followers can get no clone, so they run their own bodies.
+                if let Err(limit) = &loaded.value {
+                    self.subject.refuse(limit);
+                }
+                return self.give_up();
+            };
+            if loaded.is_from_backup {
+                // Its own backup stays, since the database may be in trouble.
+                self.right = Right::None;
+                self.has_loaded_from_backup = true;
+            }
+            let subject = &self.subject;
             let state = subject.state();
             if value.is_none() && self.context.errand.is_none() {
                 state.watch.saw_absence(self.context.caller.as_deref());
@@ -79,7 +91,7 @@ impl Lookup {
             match (std::mem::take(&mut self.right), &state.redis) {
                 (Right::Redis(grant), Some(redis)) => {
                     let (sent, sent_at, mut life) = (state.local.sequence.next(), Moment::now(), subject.life(&loaded));
-                    if subject.store(redis, *grant, value, &mut life, false).await == Ok(true) {
+                    if subject.store(redis, *grant, &loaded, &mut life, false).await == Ok(true) {
                         // No eviction came between the lock and the store, so the value was current when it left,
                         // unless this process owes Redis the eviction of a tag.
                         if self.tag_cells.are_alive() {
@@ -98,14 +110,14 @@ impl Lookup {
                     claim.store(
                         subject
                             .life(&loaded)
-                            .and_then(|life| subject.original(value, life, state.local.clock.now(), &self.tag_cells)),
+                            .and_then(|life| subject.original(&loaded, life, state.local.clock.now(), &self.tag_cells)),
                     );
                 }
                 (Right::Local(claim), Some(_)) => {
                     let cut = |life: Life| Life { primary: life.primary.min(STAND_IN_LIFE), fallback: Duration::ZERO };
                     let mut entry = subject
                         .life(&loaded)
-                        .and_then(|life| subject.original(value, cut(life), began_at, &self.tag_cells));
+                        .and_then(|life| subject.original(&loaded, cut(life), began_at, &self.tag_cells));
                     // Reloading ahead would only add to the load on a database that has lost its cache.
                     if let Some(entry) = &mut entry {
                         entry.fresh_until =
@@ -113,7 +125,7 @@ impl Lookup {
                     }
                     claim.store(entry);
                 }
-                (Right::Audit { write_id, tokens }, _) => return self.audit(&loaded.value, write_id, tokens),
+                (Right::Audit { write_id, tokens }, _) => return self.audit(value, write_id, tokens),
                 _ => {}
             }
             self.share(value, current_at, stands_in_until);
@@ -122,6 +134,12 @@ impl Lookup {
 
     /// The body failed. Gives the old value, if there is one to answer with.
     pub(super) fn fail(&mut self) -> Option<Stored> {
+        self.give_up();
+        self.can_serve_old().then(|| self.take_old())?
+    }
+
+    /// Ends a load that has nothing to store or to share.
+    pub(super) fn give_up(&mut self) {
         self.load_began = None;
         match std::mem::take(&mut self.right) {
             Right::Redis(grant) if self.old.is_some() => grant.lock.rest(BACK_OFF),
@@ -131,7 +149,6 @@ impl Lookup {
         if let Some(leader) = self.leader.take() {
             leader.land(Landing::Failed);
         }
-        self.old.clone().filter(|_| self.can_serve_old())
     }
 }
 
@@ -139,7 +156,7 @@ impl Drop for Lookup {
     fn drop(&mut self) {
         // A cancelled load is not the body's fault, so it is merely abandoned.
         if self.load_began.is_some() && std::thread::panicking() {
-            self.fail();
+            self.give_up();
         }
     }
 }

@@ -58,6 +58,8 @@ struct Lookup {
     queue: Option<(&'static str, Vec<u8>)>,
     /// A backup or an entry that is due for a refresh: the answer while someone else reloads.
     old: Option<Stored>,
+    is_old_a_backup: bool,
+    has_loaded_from_backup: bool,
     /// Identifies the primary that was seen and not taken, so that looking again finds only a newer one.
     passed_over: Vec<u8>,
     /// The write id of a primary that was refused once, on tags that may have been older than it.
@@ -101,6 +103,8 @@ impl Lookup {
             member: None,
             queue: None,
             old: None,
+            is_old_a_backup: false,
+            has_loaded_from_backup: false,
             passed_over: Vec::new(),
             doubted: None,
             tag_cells: TagCells::default(),
@@ -179,7 +183,14 @@ impl Lookup {
 
     fn serve_old(&mut self) -> Stored {
         self.count_hit((!matches!(self.right, Right::Audit { .. })).then_some(Count::Old));
-        self.old.clone().flatten()
+        self.take_old().flatten()
+    }
+
+    fn take_old(&self) -> Option<Stored> {
+        if self.is_old_a_backup {
+            self.context.note_backup();
+        }
+        self.old.clone()
     }
 
     fn shed(&self) -> Overloaded {

@@ -75,6 +75,9 @@ impl Lookup {
         let held = Held {
             cache: Cache::clone(&self.subject.cache),
             keys,
+            tags: HashSet::default(),
+            is_load: true,
+            has_used_backup: false.into(),
             slot_of: slots.function.as_ref().map(|_| self.subject.site),
             has_unlocked_slot: slots.unlocked.is_some(),
             outer: self.context.held.clone(),

@@ -72,11 +72,32 @@ fn parse_url(url: &str) -> Result<ConnectionInfo, String> {
     if cfg!(not(feature = "tls")) && url.starts_with("rediss:") {
         return Err("a `rediss://` URL needs the `tls` feature of cacheable-runtime".into());
     }
-    url.into_connection_info().map_err(|_| {
+    let info = url.into_connection_info().map_err(|_| {
         "expected a URL like `redis://user:password@host:6379/0`, `rediss://host` or `unix:///path/redis.sock`, \
          with any `@`, `/`, `?` or `#` in the password percent-escaped"
-            .into()
-    })
+    })?;
+    check_query(url, &info)?;
+    Ok(info)
+}
+
+/// The client crate ignores the parameters that it does not know, though other clients take them.
+fn check_query(url: &str, info: &ConnectionInfo) -> Result<(), String> {
+    let Some(url) = redis::parse_redis_url(url) else { return Ok(()) };
+    let known: &[&str] =
+        if url.scheme().ends_with("unix") { &["protocol", "db", "user", "pass"] } else { &["protocol"] };
+    let database = info.redis_settings().db();
+    for (name, value) in url.query_pairs().filter(|(name, _)| !known.contains(&&**name)) {
+        if !["db", "database"].contains(&&*name.to_lowercase()) {
+            tracing::warn!("the Redis URL has a parameter after `?` that has no effect");
+        } else if value.trim().parse() != Ok(database) {
+            // Following it could split a fleet, whose other processes use the database of the path.
+            return Err(format!(
+                "`?db=` does not choose the database, and this URL would use number {database}: \
+                 write the number as the path, like `redis://host/1`"
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The client crate takes any other text for an empty list.

@@ -28,6 +28,33 @@ pub(crate) enum Removal {
     Tag,
 }
 
+impl Removal {
+    /// The lock comes first: once it is gone, no earlier load can store.
+    fn parts(self) -> &'static [Part] {
+        match self {
+            Self::Evict => &[Part::Lock, Part::Backup, Part::Primary],
+            Self::Expire => &[Part::Lock, Part::Primary],
+            Self::Tag => &[Part::Tag],
+        }
+    }
+
+    fn event(self) -> Event {
+        if self == Self::Tag { Event::TagEvicted } else { Event::Evicted }
+    }
+}
+
+/// One writer's share in the fences of the keys and tags that it removes together.
+pub(crate) struct Fence {
+    writer: String,
+    life: Duration,
+}
+
+impl Fence {
+    pub fn new(life: Duration) -> Self {
+        Self { writer: token(), life }
+    }
+}
+
 impl Redis {
     /// Joins the next batch of reads. A key of the wrong type reads as missing.
     pub fn get(&self, key: &Key, part: Part) -> impl Future<Output = Outcome<Option<Vec<u8>>>> + use<> {
@@ -49,7 +76,7 @@ impl Redis {
     /// Makes the tags last at least `life`. Missing ones are created, or else make it `None`.
     pub async fn hold_tags(&self, tags: &[Key], life: Duration, creates: bool) -> Outcome<Option<TagTokens>> {
         let calls = tags.iter().map(|tag| {
-            let mut call = script!("tag").call(&[&self.names.of(tag, Part::Tag)]);
+            let mut call = script!("tag").call(&[&self.names.of(tag, Part::Tag), &self.names.of(tag, Part::Fence)]);
             call.arg(if creates { token() } else { String::new() }).arg(expiry(life));
             self.call(tag.as_bytes(), call)
         });
@@ -58,12 +85,7 @@ impl Redis {
 
     /// Queued at once, ahead of any later read.
     pub fn remove(self: &Arc<Self>, key: &Key, removal: Removal) -> impl Future<Output = Outcome<()>> + use<> {
-        // The lock comes first: once it is gone, no earlier load can store.
-        let (parts, event): (&[Part], _) = match removal {
-            Removal::Evict => (&[Part::Lock, Part::Backup, Part::Primary], Event::Evicted),
-            Removal::Expire => (&[Part::Lock, Part::Primary], Event::Evicted),
-            Removal::Tag => (&[Part::Tag], Event::TagEvicted),
-        };
+        let (parts, event) = (removal.parts(), removal.event());
         let at_once = self.unlink(key, parts, event);
         let (redis, key) = (Arc::clone(self), key.clone());
         async move {
@@ -85,6 +107,43 @@ impl Redis {
         let mut call = script!("evict").call(&names.iter().collect::<SmallVec<[_; 3]>>());
         self.announce(&mut call, event, key);
         self.call(key.as_bytes(), call)
+    }
+
+    /// Removes an entry or a tag, and lets nothing take its place until [`lower`](Self::lower).
+    pub async fn raise(self: &Arc<Self>, fence: &Fence, key: &Key, removal: Removal) -> Outcome<bool> {
+        match self.change_fence(&fence.writer, fence.life, key, removal, removal.parts()).await {
+            Err(Failure::Moving) => {
+                let is_raised = self.change_fence(&fence.writer, fence.life, key, removal, &[]).await?;
+                self.remove(key, removal).await.map(|()| is_raised)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Removes it again, and ends the fence. False if the fence had lapsed.
+    pub async fn lower(self: &Arc<Self>, fence: &Fence, key: &Key, removal: Removal) -> Outcome<bool> {
+        match self.change_fence(&fence.writer, Duration::ZERO, key, removal, removal.parts()).await {
+            Err(Failure::Moving) => {
+                self.remove(key, removal).await?;
+                self.change_fence(&fence.writer, Duration::ZERO, key, removal, &[]).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn change_fence(
+        &self,
+        writer: &str,
+        life: Duration,
+        key: &Key,
+        removal: Removal,
+        parts: &[Part],
+    ) -> Outcome<bool> {
+        let names: SmallVec<[_; 4]> = [Part::Fence].iter().chain(parts).map(|&part| self.names.of(key, part)).collect();
+        let mut call = script!("fence").call(&names.iter().collect::<SmallVec<[_; 4]>>());
+        self.announce(&mut call, removal.event(), key);
+        call.arg(writer).arg(millis(life));
+        self.call(key.as_bytes(), call).await
     }
 
     /// Removes the entry if it is still the one with this write id.

@@ -93,11 +93,11 @@ impl Redis {
 
 impl Lock {
     /// Stores the entry, or with `None` removes the old one, and frees the lock. False if the lock was
-    /// lost: a load then changes nothing, and a put evicts the key.
+    /// lost or a fence stands: nothing is stored then, and a put evicts the key.
     pub async fn store(mut self, entry: Option<(&[u8], Life)>, is_put: bool) -> Outcome<bool> {
         let (redis, key) = (&self.redis, &self.key);
-        let [primary, backup, lock] = [Part::Primary, Part::Backup, Part::Lock].map(|part| redis.names.of(key, part));
-        let mut call = script!("clock", "store").call(&[&primary, &backup, &lock]);
+        let names = [Part::Primary, Part::Backup, Part::Lock, Part::Fence].map(|part| redis.names.of(key, part));
+        let mut call = script!("clock", "store").call(&names.each_ref());
         match entry {
             Some((bytes, life)) => {
                 call.arg(&self.token).arg(bytes).arg(expiry(life.primary)).arg(millis(life.fallback))

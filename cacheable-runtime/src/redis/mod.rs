@@ -33,7 +33,7 @@ pub(crate) use self::board::{Board, Note};
 pub(crate) use self::dial::{Access, Location};
 use self::dial::{Dialer, Obstacle};
 pub use self::doctor::{Finding, Severity};
-pub(crate) use self::entries::{Removal, TagTokens};
+pub(crate) use self::entries::{Fence, Removal, TagTokens};
 pub(crate) use self::failure::{Failure, Outcome};
 pub(crate) use self::filters::SharedFilter;
 pub(crate) use self::gather::together;

@@ -15,6 +15,7 @@ pub(crate) enum Part {
     Backup,
     Lock,
     Tag,
+    Fence,
 }
 
 pub(super) struct Names {
@@ -34,6 +35,7 @@ impl Names {
             Part::Backup => b"}:backup",
             Part::Lock => b"}:lock",
             Part::Tag => b"}:tag",
+            Part::Fence => b"}:fence",
         };
         let pieces = [self.prefix.as_bytes(), b":{", key.as_bytes(), suffix];
         let mut name = Name::from_elem(0, pieces.iter().map(|piece| piece.len()).sum());

@@ -5,30 +5,27 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::BoxFuture;
 
+use super::group::{in_chunks, remove_together};
 use crate::backlog::Change;
 use crate::clock::Moment;
 use crate::context::Context;
 use crate::error::Error;
-use crate::redis::{Failure, Outcome, Redis, Removal, together};
+use crate::redis::{Failure, Outcome, Redis, Removal};
 use crate::state::{Cache, State, call_hook};
-
-/// Changes that go to Redis together.
-pub(super) const CHUNK: usize = 1000;
 
 impl Cache {
     /// Delivers the changes, or inside `deferred` leaves them for its end.
-    pub(crate) async fn change(&self, changes: Vec<Change>) -> Result<(), Error> {
-        match Context::current().deferred {
-            Some(deferred) => deferred.lock().extend(changes.into_iter().map(|change| (self.clone(), change))),
-            None => self.state.deliver(changes).await?,
+    pub(crate) async fn change(&self, mut changes: Vec<Change>) -> Result<(), Error> {
+        if let Some(deferred) = Context::current().deferred {
+            deferred.take_over(self, &mut changes);
         }
-        Ok(())
+        self.state.deliver(changes).await
     }
 }
 
-/// Changes on their way, the next at the end. If the future is dropped, they are owed.
+/// Changes on their way. If the future is dropped, they are owed.
 struct Underway<'a> {
     state: &'a Arc<State>,
     changes: Vec<Change>,
@@ -36,62 +33,47 @@ struct Underway<'a> {
 
 impl Drop for Underway<'_> {
     fn drop(&mut self) {
-        for change in self.changes.drain(..) {
-            self.state.owe(change);
-        }
+        self.state.owe(&self.changes.iter().collect::<Vec<_>>(), &self.changes);
     }
 }
 
 impl State {
     pub(crate) async fn deliver(self: &Arc<Self>, mut changes: Vec<Change>) -> Result<(), Error> {
+        if changes.len() > 1 {
+            let mut seen = foldhash::HashSet::default();
+            changes.retain(|change| seen.insert(change.clone()));
+        }
         // Admits go first: after an eviction, a reader asks the filter.
-        let is_admit = |change: &Change| matches!(change, Change::Admit { .. });
-        changes.sort_by_key(is_admit);
+        changes.sort_by_key(|change| change.removal().is_some());
         let Some(redis) = &self.redis else {
-            changes.iter().rev().for_each(|change| self.apply_locally(change));
+            self.apply_all_locally(&changes);
             return Ok(());
         };
         let mut underway = Underway { state: self, changes };
-        let mut result = Ok(());
-        while let Some(next) = underway.changes.last() {
-            let count = underway
-                .changes
-                .iter()
-                .rev()
-                .take(CHUNK)
-                .take_while(|change| is_admit(change) == is_admit(next))
-                .count();
-            let start = underway.changes.len() - count;
-            let outcomes = match result {
-                // One time-out is enough for a caller to lose.
-                Err(Failure::TimedOut) => vec![Err(Failure::TimedOut); count],
-                _ => {
-                    let sends = underway.changes[start..].iter().map(|change| self.send(redis, change));
-                    together(async { join_all(sends.collect::<Vec<_>>()).await }).await
-                }
-            };
-            for (change, outcome) in underway.changes.split_off(start).into_iter().zip(outcomes) {
-                self.conclude(change, &outcome);
-                if result != Err(Failure::TimedOut) {
-                    result = outcome.and(result);
-                }
-            }
+        let removals: Vec<_> = underway.changes.iter().filter_map(Change::removal).collect();
+        let admits = &underway.changes[..underway.changes.len() - removals.len()];
+        let mut outcomes = in_chunks(admits, |admit| self.send(redis, admit)).await;
+        if !removals.is_empty() && !outcomes.contains(&Err(Failure::TimedOut)) {
+            outcomes.extend(remove_together(redis, &removals).await);
         }
-        Ok(result?)
+        outcomes.resize(underway.changes.len(), Err(Failure::TimedOut));
+        self.conclude(&std::mem::take(&mut underway.changes), &outcomes);
+        Ok(outcomes.into_iter().collect::<Outcome<()>>()?)
     }
 
     /// For a write that may yet commit: delivers without waiting, and again a lease later.
     pub(crate) fn deliver_in_doubt(self: &Arc<Self>, changes: Vec<Change>) {
+        let due = Moment::now() + self.tuning.lease;
+        self.apply_all_locally(&changes);
         for change in changes {
-            if let Some(early) = self.backlog.repeat_at(Moment::now() + self.tuning.lease, change.clone()) {
-                self.owe(early);
+            if let Some(early) = self.backlog.repeat_at(due, change.clone()) {
+                self.owe(&[&early], &[]);
             }
             self.start_replayer();
-            self.apply_locally(&change);
             if let Some(redis) = &self.redis {
                 // Queued now, so that this process's next read comes after it.
                 let (sent, state) = (self.send(redis, &change), Arc::clone(self));
-                self.tasks.chore(async move { state.conclude(change, &sent.await) });
+                self.tasks.chore(async move { state.conclude(&[change], &[sent.await]) });
             }
         }
     }
@@ -113,10 +95,13 @@ impl State {
         })
     }
 
-    fn conclude(self: &Arc<Self>, change: Change, outcome: &Outcome<()>) {
-        let Err(failure) = outcome else { return self.apply_locally(&change) };
-        self.owe(change.clone());
-        if let Change::Remove(_, key) = &change {
+    fn conclude(self: &Arc<Self>, changes: &[Change], outcomes: &[Outcome<()>]) {
+        let failures =
+            || changes.iter().zip(outcomes).filter_map(|(change, outcome)| Some((change, outcome.as_ref().err()?)));
+        self.owe(&failures().map(|(change, _)| change).collect::<Vec<_>>(), changes);
+        self.apply_all_locally(changes);
+        for (change, failure) in failures() {
+            let Change::Remove(_, key) = change else { continue };
             self.failed_evictions.fetch_add(1, Ordering::Relaxed);
             if let Some(hook) = &self.tuning.on_failed_eviction {
                 call_hook(|| hook(key, &failure.clone().into()));
@@ -124,13 +109,20 @@ impl State {
         }
     }
 
-    pub(crate) fn owe(self: &Arc<Self>, change: Change) {
-        if let Some(redis) = &self.redis {
-            self.backlog.owe(redis, change.clone());
+    /// `group` is all changes of the write that the `failed` ones are part of.
+    pub(crate) fn owe(self: &Arc<Self>, failed: &[&Change], group: &[Change]) {
+        if let Some(redis) = self.redis.as_ref().filter(|_| !failed.is_empty()) {
+            self.backlog.owe(redis, failed, group);
             self.start_replayer();
         }
         // Only now, or a read could slip between the two and keep a copy of the old value.
-        self.apply_locally(&change);
+        failed.iter().for_each(|change| self.apply_locally(change));
+    }
+
+    fn apply_all_locally(&self, changes: &[Change]) {
+        let apply = || changes.iter().for_each(|change| self.apply_locally(change));
+        // With Redis, a load uses nothing from the local tier.
+        if changes.len() > 1 && self.redis.is_none() { self.local.remove_together(apply) } else { apply() }
     }
 
     /// Comes after Redis has acted, so that it also voids the copies of reads that ran ahead of that.
@@ -156,7 +148,7 @@ impl State {
             underway.changes.retain(|change| !matches!(change, Change::ClearSlot(slot) if cleared.contains(slot)));
             is_complete = underway.changes.is_empty();
         }
-        self.local.clear();
+        self.local.remove_together(|| self.local.clear());
         if is_complete { Ok(()) } else { Err(Failure::CutOff.into()) }
     }
 }

@@ -10,41 +10,77 @@
 mod call;
 mod deferred;
 mod deliver;
+mod detach;
+mod group;
 mod replay;
 
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 
 pub(crate) use self::deferred::deferred;
 use crate::backlog::Change;
-use crate::context::{Context, Held, Target};
+use crate::context::{ChangesByCache, Context, Held, Postponed, Target};
 use crate::key::{Key, text_of};
 use crate::local::{Claim, TagCells};
+use crate::observe::{Count, Site, Warning};
 use crate::redis::{Attempt, LockRequest, Removal};
 use crate::state::Cache;
 use crate::subject::{Grant, Loaded, Subject};
 
+/// The most keys that the lists in one key or tag may stand for.
+pub(crate) const MAX_LIST_KEYS: usize = 1_000_000;
+pub(crate) const TOO_MANY_KEYS: &str = "its lists stand for over 1,000,000 keys";
+
 /// What a write does to the cache once its body has succeeded.
 pub struct Changes {
+    site: &'static Site,
     cache: Option<Cache>,
     list: Vec<Change>,
+    /// The template of a change that is not known until the body has returned.
+    awaited: Option<&'static str>,
+    /// Another write attribute is below this one, and so around it.
+    is_stacked: bool,
 }
 
 #[doc(hidden)]
 impl Changes {
-    pub fn new(target: Target<'_>) -> Self {
-        Self { cache: target.cache().map(Cow::into_owned), list: Vec::new() }
+    pub fn new(site: &'static Site, target: Target<'_>) -> Self {
+        Self { site, cache: target.cache().map(Cow::into_owned), list: Vec::new(), awaited: None, is_stacked: false }
+    }
+
+    pub fn awaits_result(&mut self, template: &'static str) {
+        self.awaited = Some(template);
+    }
+
+    pub fn stacked(&mut self) {
+        self.is_stacked = true;
     }
 
     pub fn evict(&mut self, key: Key) {
-        self.list.push(Change::Remove(Removal::Evict, key));
+        self.remove(Removal::Evict, key);
     }
 
     pub fn evict_tag(&mut self, tag: Key) {
-        self.list.push(Change::Remove(Removal::Tag, tag));
+        self.remove(Removal::Tag, tag);
+    }
+
+    fn remove(&mut self, removal: Removal, key: Key) {
+        let keys = key.with_items(MAX_LIST_KEYS).unwrap_or_else(|| {
+            self.lose(&key, TOO_MANY_KEYS);
+            vec![key]
+        });
+        self.list.extend(keys.into_iter().map(|key| Change::Remove(removal, key)));
+    }
+
+    fn lose(&self, key: &dyn Display, reason: &str) {
+        if let Some(cache) = &self.cache {
+            let function = cache.state.functions.of(self.site);
+            function.count(Count::LostEvictions);
+            function.warn_once(Warning::LostEviction, key, &reason);
+        }
     }
 
     pub fn admit(&mut self, filter: &'static str, member: &dyn Display) {
@@ -62,6 +98,8 @@ struct Write {
     changes: Changes,
     put: Option<(Subject, PutRight)>,
     context: Context,
+    /// Collects the changes of the attributes that are stacked on this one, so that all are delivered as one.
+    own: Postponed,
 }
 
 enum PutRight {
@@ -81,53 +119,78 @@ impl Write {
                     right = take_key(subject).await;
                 }
             }
-            Box::new(Self { changes, put: put.zip(right), context })
+            Box::new(Self { changes, put: put.zip(right), context, own: Postponed::new() })
         })
     }
 
-    /// The body's own reads of the keys that it changes go to the database.
+    /// The body's own reads of the keys and tags that it changes go to the database.
     fn context_of_body(&self) -> Context {
-        let keys = self.changes.list.iter().filter_map(|change| match change {
-            Change::Remove(Removal::Evict, key) => Some(key.clone()),
-            _ => None,
-        });
+        let removed = |wanted: Removal| {
+            let removals = self.changes.list.iter().filter_map(Change::removal);
+            removals.filter(|(removal, _)| *removal == wanted).map(|(_, key)| key.clone()).collect()
+        };
         let held = self.changes.cache.clone().map(|cache| {
             Arc::new(Held {
                 cache,
-                keys: keys.collect(),
+                keys: removed(Removal::Evict),
+                tags: removed(Removal::Tag),
+                is_load: self.put.is_some(),
+                has_used_backup: false.into(),
                 slot_of: None,
                 has_unlocked_slot: false,
                 outer: self.context.held.clone(),
             })
         });
-        Context { held: held.or_else(|| self.context.held.clone()), ..self.context.clone() }
+        Context {
+            held: held.or_else(|| self.context.held.clone()),
+            write: Some(self.own.clone()),
+            ..self.context.clone()
+        }
+    }
+
+    /// The changes that are for this write to deliver, and not for one around it or for `deferred`.
+    fn take_changes(&mut self) -> ChangesByCache {
+        if let Some(cache) = &self.changes.cache {
+            self.own.take_over(cache, &mut self.changes.list);
+        }
+        let mut groups = self.own.close();
+        let below = self.context.write.as_ref().filter(|_| self.changes.is_stacked);
+        for (cache, changes) in &mut groups {
+            for later in self.context.deferred.iter().chain(below) {
+                later.take_over(cache, changes);
+            }
+        }
+        groups
     }
 
     fn finish(mut self: Box<Self>, loaded: Option<Loaded>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            let Some(cache) = self.changes.cache.clone() else { return };
             if let Some(((subject, right), loaded)) = self.put.take().zip(loaded) {
-                let _ = cache.state.deliver(self.changes.admits()).await;
+                let _ = subject.state().deliver(self.changes.admits()).await;
                 self.changes.list.retain(|change| !matches!(change, Change::Admit { .. }));
                 if store(&subject, right, &loaded).await {
                     self.changes.list.clear();
                 }
             }
             // A failure is queued, counted and given to the hook. It is not the caller's.
-            let _ = cache.change(std::mem::take(&mut self.changes.list)).await;
+            join_all(
+                self.take_changes()
+                    .into_iter()
+                    .map(|(cache, changes)| async move { cache.state.deliver(changes).await }),
+            )
+            .await;
         })
     }
 }
 
 impl Drop for Write {
     fn drop(&mut self) {
-        let changes = std::mem::take(&mut self.changes.list);
-        match (&self.changes.cache, &self.context.deferred) {
-            (Some(cache), Some(deferred)) => {
-                deferred.lock().extend(changes.into_iter().map(|change| (cache.clone(), change)))
-            }
-            (Some(cache), None) => cache.state.deliver_in_doubt(changes.into_iter().map(sparing_backup).collect()),
-            (None, _) => {}
+        if let Some(template) = self.changes.awaited {
+            self.changes
+                .lose(&template, "the write was dropped or panicked before it had a result: add `detach = true`");
+        }
+        for (cache, changes) in self.take_changes() {
+            cache.state.deliver_in_doubt(changes.into_iter().map(sparing_backup).collect());
         }
     }
 }
@@ -159,11 +222,11 @@ async fn store(subject: &Subject, right: PutRight, loaded: &Loaded) -> bool {
     let (state, mut life) = (subject.state(), subject.life(loaded));
     match (right, &state.redis) {
         (PutRight::Local(claim, tags), _) => {
-            claim.replace(life.and_then(|life| subject.original(&loaded.value, life, state.local.clock.now(), &tags)))
+            claim.replace(life.and_then(|life| subject.original(loaded, life, state.local.clock.now(), &tags)))
         }
         (PutRight::Redis(grant), Some(redis)) => {
             // If the lock was lost, the script has evicted.
-            let is_done = subject.store(redis, grant, &loaded.value, &mut life, true).await.is_ok();
+            let is_done = subject.store(redis, grant, loaded, &mut life, true).await.is_ok();
             state.local.invalidate(&subject.key, false);
             is_done
         }

@@ -21,7 +21,16 @@ fn key(id: usize) -> Key {
 
 fn entry(value: u64, weight: u32) -> Entry {
     let (value, tags) = (Some(Arc::new(value) as _), TagCells::default());
-    Entry { value, shortcut: None, kind: kind(), fresh_until: Moment::NEVER, tags, weight, original: None }
+    Entry {
+        value,
+        shortcut: None,
+        kind: kind(),
+        instance: None,
+        fresh_until: Moment::NEVER,
+        tags,
+        weight,
+        original: None,
+    }
 }
 
 impl Subject {
@@ -40,12 +49,17 @@ impl Subject {
 
     fn read(&self, id: usize) -> Option<u64> {
         let (mut found, at) = (None, Occasion { now: Moment::PAST, is_heard: true });
-        self.table.get(Hashed::new(&key(id), &self.hasher))?.offer(at, &kind(), |offer| {
-            if let Offer::Value(value) = offer {
-                found = value.downcast_ref().copied();
-            }
-            true
-        });
+        self.table.get(Hashed::new(&key(id), &self.hasher))?.offer(
+            at,
+            &kind(),
+            |_| true,
+            |offer| {
+                if let Offer::Value(value) = offer {
+                    found = value.downcast_ref().copied();
+                }
+                true
+            },
+        );
         found
     }
 

@@ -1,5 +1,5 @@
--- Stores a value if its token still holds the lock, and frees the lock.
-local primary, backup, lock = KEYS[1], KEYS[2], KEYS[3]
+-- Stores a value if its token still holds the lock and no fence stands, and frees the lock.
+local primary, backup, lock, fence = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local token, value, channel, message = ARGV[1], ARGV[2], ARGV[5], ARGV[6]
 local life, fallback, is_put = tonumber(ARGV[3]), tonumber(ARGV[4]), ARGV[7] == '1'
 
@@ -11,6 +11,7 @@ if not holds and not is_put then
 end
 
 redis.call('UNLINK', primary, backup, lock)
+holds = holds and redis.call('PTTL', fence) <= 0
 if holds and value ~= '' then
   local written = now()
   value = value:sub(1, 24) .. struct.pack('>I6I6', written, life > 0 and written + life or 0) .. value:sub(37)

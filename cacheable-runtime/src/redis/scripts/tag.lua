@@ -1,11 +1,14 @@
 -- Returns a tag's token, and makes the tag last at least `life`, or for ever for 0.
 -- A missing tag takes the token offered, if there is one.
-local tag, offered, life = KEYS[1], ARGV[1], ARGV[2]
+local tag, fence, offered, life = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 
 local token = redis.pcall('GET', tag)
 if type(token) ~= 'string' or #token ~= 16 or token:find('%X') then
   if offered == '' then
     return false
+  elseif redis.call('PTTL', fence) > 0 then
+    -- It is not kept, so no reader will accept the entry that carries it.
+    return offered
   end
   -- Redis's own nonce keeps a second run from restoring an evicted token.
   local time = redis.call('TIME')

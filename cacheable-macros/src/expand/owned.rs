@@ -1,4 +1,4 @@
-//! The body as a `'static` future, for `background = true`.
+//! The body as a `'static` future, for `background = true` and `detach = true`.
 //!
 //! ```text
 //! async fn find(&self, name: &str) { self.query(name) }
@@ -41,7 +41,7 @@ impl Expansion<'_> {
         for argument in &self.function.arguments {
             if let Some(Type::Reference(reference)) = &argument.ty
                 && reference.lifetime.as_ref().is_none_or(|lifetime| lifetime.ident != "static")
-                && self.body_may_use(&argument.name)
+                && self.function.body_may_use(&argument.name)
             {
                 let ty = &reference.elem;
                 copy(&argument.cfgs, &argument.name, &argument.name, quote!(#ty));
@@ -49,13 +49,6 @@ impl Expansion<'_> {
         }
         let future = self.future(&borrows, body);
         hygienic!(#copies let __body = #future;)
-    }
-
-    /// Searches the body's text, since a format string can name a variable too.
-    fn body_may_use(&self, name: &Ident) -> bool {
-        let name = name.unraw().to_string();
-        let text = self.function.body.to_string();
-        text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
     }
 }
 

@@ -1,0 +1,115 @@
+//! The options that are evaluated in each call: `ttl` as an expression or a closure, and `unless`.
+
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::visit::Visit;
+use syn::visit_mut::VisitMut;
+use syn::{Expr, ExprClosure, Ident, ReceiverKind, Stmt, Type};
+
+use super::{Expansion, at, hygienic};
+use crate::signature::{BoundNames, ungroup};
+use crate::tokens;
+
+impl Expansion<'_> {
+    /// Binds `name` to `runner` with the rules. This comes before the body, which takes the arguments.
+    pub(super) fn with_rules(&self, name: &TokenStream, runner: &TokenStream) -> TokenStream {
+        let mut kept = Vec::new();
+        let mut calls = TokenStream::new();
+        if let Some(ttl) = &self.options.ttl_expression {
+            // Only a bound of `Fn` gives a closure's parameter its type.
+            let method = if may_be_closure(ttl) { quote!(ttl_of_value) } else { quote_spanned!(at(ttl.span())=> ttl) };
+            let ttl = self.rule(ttl, &mut kept);
+            calls.extend(quote!(.#method(#ttl)));
+        }
+        if let Some(unless) = &self.options.unless {
+            let unless = self.rule(unless, &mut kept);
+            calls.extend(quote!(.unless(#unless)));
+        }
+        hygienic! {
+            #(#kept)*
+            let #name = #runner.compare(|__traits| __traits.comparison()) #calls;
+        }
+    }
+
+    /// A closure runs after the body, so it gets its own copy of each part of an argument that the body takes.
+    fn rule(&self, expression: &Expr, kept: &mut Vec<TokenStream>) -> TokenStream {
+        let Expr::Closure(closure) = expression else { return expression.to_token_stream() };
+        let mut closure: ExprClosure = closure.clone();
+        if self.options.spawns_body() {
+            closure.capture.get_or_insert_default();
+        }
+        let mut own_names = BoundNames(Vec::new());
+        own_names.visit_expr_closure(&closure);
+        let mut shared = self.arguments_that_the_body_takes();
+        // A `move` closure cannot do with the reference that stands in for a clone, but an `Arc` always has a clone.
+        shared.retain(|(name, is_counted)| !own_names.0.contains(name) && (*is_counted || closure.capture.is_none()));
+        Keeper { shared, kept, private: self.private(Span::call_site()) }.visit_expr_mut(&mut closure.body);
+        closure.to_token_stream()
+    }
+
+    /// Each with whether its type is `Arc` or `Rc`.
+    fn arguments_that_the_body_takes(&self) -> Vec<(Ident, bool)> {
+        let mut taken = Vec::new();
+        if let Some(receiver) = self.function.signature.receiver() {
+            let name = Ident::new("self", receiver.self_token.span);
+            match &receiver.kind {
+                ReceiverKind::Reference(_, _, None) => {}
+                ReceiverKind::Typed(_, ty) => taken.push((name, is_counted(ty))),
+                _ => taken.push((name, false)),
+            }
+        }
+        for argument in &self.function.arguments {
+            if !matches!(&argument.ty, Some(Type::Reference(reference)) if reference.mutability.is_none()) {
+                taken.push((argument.name.clone(), argument.ty.as_ref().is_some_and(is_counted)));
+            }
+        }
+        taken.retain(|(name, _)| self.function.body_may_use(name));
+        taken
+    }
+}
+
+fn is_counted(ty: &Type) -> bool {
+    let Type::Path(ty) = ungroup(ty) else { return false };
+    ty.path.segments.last().is_some_and(|last| last.ident == "Arc" || last.ident == "Rc")
+}
+
+fn may_be_closure(expression: &Expr) -> bool {
+    let ends_in_closure =
+        |block: &syn::Block| matches!(block.stmts.last(), Some(Stmt::Expr(last, None)) if may_be_closure(last));
+    match expression {
+        Expr::Closure(_) | Expr::Macro(_) => true,
+        Expr::Group(inner) => may_be_closure(&inner.expr),
+        Expr::Paren(inner) => may_be_closure(&inner.expr),
+        Expr::Reference(inner) => may_be_closure(&inner.expr),
+        Expr::Block(inner) => ends_in_closure(&inner.block),
+        Expr::If(choice) => ends_in_closure(&choice.then_branch),
+        Expr::Match(choice) => choice.arms.iter().any(|arm| may_be_closure(&arm.body)),
+        _ => false,
+    }
+}
+
+/// Replaces each use of a shared argument, such as `app.config.ttl`, by a variable that is bound before the body.
+struct Keeper<'a> {
+    shared: Vec<(Ident, bool)>,
+    kept: &'a mut Vec<TokenStream>,
+    private: TokenStream,
+}
+
+impl VisitMut for Keeper<'_> {
+    fn visit_expr_mut(&mut self, expression: &mut Expr) {
+        let mut root = &*expression;
+        while let Expr::Field(field) = root {
+            root = &field.base;
+        }
+        let is_root = |name: &Ident| matches!(root, Expr::Path(root) if root.path.is_ident(name));
+        // An `Arc` is kept whole, since what it points to may have no clone.
+        let is_whole = std::ptr::eq(root, expression);
+        if !self.shared.iter().any(|(name, is_counted)| is_root(name) && (is_whole || !is_counted)) {
+            return syn::visit_mut::visit_expr_mut(self, expression);
+        }
+        let (private, variable) = (&self.private, tokens::numbered("__kept", self.kept.len()));
+        self.kept.push(hygienic!(let #variable = #private::keep(&#expression).kept();));
+        *expression = Expr::Verbatim(hygienic!((*#variable)));
+    }
+}
