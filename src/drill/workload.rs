@@ -120,6 +120,12 @@ impl Rows {
         self.update(id).await
     }
 
+    /// The other keys put time between the eviction of the outer entries and that of the inner one.
+    #[cache_evict(key = ["page:<id>", "card:<id>", "other:<others>", "row:<id>"])]
+    async fn write_among_others(&self, id: u64, others: Vec<u64>) -> u64 {
+        self.update(id).await
+    }
+
     #[cacheable(key = "new:<number>", ttl = "5s", null_ttl = "5s", filter = "rows")]
     async fn created(&self, number: u64) -> Option<u64> {
         (number <= self.select(CREATED).await).then_some(1)
@@ -195,6 +201,7 @@ impl Rows {
     async fn write(&self, id: u64, random: &mut fastrand::Rng) {
         let start = now();
         let version = match (id % CLASSES, random.u8(..4)) {
+            (6, 0) if random.u8(..6) == 0 => self.write_among_others(id, (0..1000).collect()).await,
             (6, 0..2) => self.write_outer_first(id).await,
             (6, _) => self.write_inner_first(id).await,
             (7, _) => self.write_nested_tags(id).await,
