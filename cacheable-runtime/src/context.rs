@@ -36,6 +36,10 @@ impl Postponed {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().as_ref().is_none_or(Vec::is_empty)
+    }
+
     pub fn is_open(&self) -> bool {
         self.0.lock().is_some()
     }

@@ -1,7 +1,7 @@
 //! Telling `Repo<Users>::count` from `Repo<Orders>::count`. The attribute cannot see the `impl` around a function,
 //! so both build the same key. Each entry therefore records the type arguments that it was loaded for.
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::type_names::paths_in;
 
@@ -27,10 +27,14 @@ impl Instance {
             rest.is_some_and(|rest| rest.starts_with('<') || rest.starts_with("::{{"))
         };
         let owner = &full[..full.rmatch_indices("::").map(|(at, _)| at).find(is_name_at)?];
-        let is_argument = |part: &&str| !["as", "_"].contains(part) && !paths_in(generic_owner).any(|own| own == *part);
-        let hash = paths_in(owner)
-            .filter(is_argument)
-            .fold(None, |hash, part| Some(xxh3_64_with_seed(part.as_bytes(), hash.unwrap_or_default())))?;
+        if owner == generic_owner {
+            return None;
+        }
+        // Only the arguments are left, so that `Reader<Users>` and `Writer<Users>` agree.
+        let names = paths_in(generic_owner).filter(|name| name.contains("::"));
+        let mut arguments = names.fold(owner.replace(" as ", ""), |text, name| text.replacen(name, "", 1));
+        arguments.retain(|c| !matches!(c, '<' | '>'));
+        let hash = xxh3_64(arguments.as_bytes());
         Some(Self { path, id: (hash as u16).max(1) })
     }
 

@@ -159,3 +159,14 @@ async fn ignoring_self_lets_instantiations_share() {
     }
     assert_eq!(Cache::isolated().scope(async { [Repo::<u8>::size().await, Repo::<u16>::size().await] }).await, [1, 1]);
 }
+
+#[tokio::test]
+async fn a_value_can_hold_an_impl_trait() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Row;
+    #[cacheable(key = "k", ttl = "2m")]
+    async fn rows() -> Vec<impl Serialize + serde::de::DeserializeOwned + Clone + Send + Sync + 'static> {
+        vec![Row]
+    }
+    assert_lives_two_minutes(rows).await;
+}

@@ -30,6 +30,10 @@ impl Table for Orders {
     const NAME: &str = "orders";
 }
 
+impl Table for () {
+    const NAME: &str = "none";
+}
+
 struct Repo<T>(PhantomData<T>);
 
 impl<T: Table> Repo<T> {
@@ -52,6 +56,7 @@ impl<T: Table> Repo<T> {
 
 async fn two_instantiations_never_get_each_others_value(stage: Stage) {
     let (one, other) = stage.two_apps().await;
+    assert_eq!(&*Repo::<()>::table(&one).await, "none");
     for (users, orders) in [(&one, &other), (&one, &one), (&other, &other)] {
         let (user, order) = tokio::join!(Repo::<Users>::table(users), Repo::<Orders>::table(orders));
         assert_eq!([user, order, Repo::<Users>::table(users).await], ["users", "orders", "users"].map(Arc::from));

@@ -13,6 +13,7 @@ use crate::stage::Stage;
 run_on!([Memory, Single, Cluster]:
     no_entry_that_one_write_names_stays_stale,
     stacked_writes_act_as_one,
+    a_key_and_a_tag_may_have_one_name,
     a_value_built_from_a_backup_is_not_stored,
     an_inner_entry_still_hits,
 );
@@ -93,6 +94,20 @@ async fn stacked_writes_act_as_one(stage: Stage) {
         version
     }
     assert_never_stale(&stage, 40, async |app, version| assert_eq!(write(app, version).await, version)).await;
+
+    #[cache_put(key = "page", unless = |_| true, cache = app.cache)]
+    #[cache_evict(key = ["offer", "price"], cache = app.cache)]
+    async fn put_nothing(app: &App, version: u32) {
+        app.update(1, version);
+    }
+    assert_never_stale(&stage, 40, put_nothing).await;
+}
+
+async fn a_key_and_a_tag_may_have_one_name(stage: Stage) {
+    #[cache_evict(key = "price", tags = "price", cache = app.cache)]
+    async fn write(app: &App) {}
+    write(&stage.app().await).await;
+    assert_eq!((stage.log(), stage.keys("*").len()), (String::new(), 0));
 }
 
 async fn an_inner_entry_still_hits(stage: Stage) {

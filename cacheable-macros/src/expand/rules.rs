@@ -5,7 +5,7 @@ use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit::Visit;
 use syn::visit_mut::VisitMut;
-use syn::{Expr, ExprClosure, Ident, ReceiverKind, Stmt, Type};
+use syn::{Expr, ExprClosure, Ident, PathArguments, ReceiverKind, Stmt, Type};
 
 use super::{Expansion, at, hygienic};
 use crate::signature::{BoundNames, ungroup};
@@ -26,9 +26,12 @@ impl Expansion<'_> {
             let unless = self.rule(unless, &mut kept);
             calls.extend(quote!(.unless(#unless)));
         }
+        // The traits of an `impl Trait` are not known until the body has been checked.
+        let compare =
+            (!has_unnamed_value(&self.function.output)).then(|| hygienic!(.compare(|__traits| __traits.comparison())));
         hygienic! {
             #(#kept)*
-            let #name = #runner.compare(|__traits| __traits.comparison()) #calls;
+            let #name = #runner #compare #calls;
         }
     }
 
@@ -48,25 +51,36 @@ impl Expansion<'_> {
         closure.to_token_stream()
     }
 
-    /// Each with whether its type is `Arc` or `Rc`.
+    /// Each with whether its type is `Arc` or `Rc`. Those that the body can change are left out: a copy from before the
+    /// body would hide the change, so the compiler is left to refuse the closure.
     fn arguments_that_the_body_takes(&self) -> Vec<(Ident, bool)> {
         let mut taken = Vec::new();
-        if let Some(receiver) = self.function.signature.receiver() {
+        if let Some(receiver) = self.function.signature.receiver().filter(|receiver| receiver.mutability.is_none()) {
             let name = Ident::new("self", receiver.self_token.span);
             match &receiver.kind {
-                ReceiverKind::Reference(_, _, None) => {}
-                ReceiverKind::Typed(_, ty) => taken.push((name, is_counted(ty))),
-                _ => taken.push((name, false)),
+                ReceiverKind::Value => taken.push((name, false)),
+                ReceiverKind::Typed(_, ty) if is_counted(ty) => taken.push((name, true)),
+                _ => {}
             }
         }
         for argument in &self.function.arguments {
-            if !matches!(&argument.ty, Some(Type::Reference(reference)) if reference.mutability.is_none()) {
+            if !argument.is_mutable && !matches!(argument.ty, Some(Type::Reference(_))) {
                 taken.push((argument.name.clone(), argument.ty.as_ref().is_some_and(is_counted)));
             }
         }
         taken.retain(|(name, _)| self.function.body_may_use(name));
         taken
     }
+}
+
+fn has_unnamed_value(output: &Type) -> bool {
+    if let Type::Path(ty) = ungroup(output)
+        && let Some(last) = ty.path.segments.last().filter(|last| last.ident == "Result")
+        && let PathArguments::AngleBracketed(inner) = &last.arguments
+    {
+        return tokens::find(&inner.args.first(), "_").is_some();
+    }
+    tokens::find(output, "_").is_some()
 }
 
 fn is_counted(ty: &Type) -> bool {

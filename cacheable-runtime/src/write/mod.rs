@@ -168,7 +168,10 @@ impl Write {
             if let Some(((subject, right), loaded)) = self.put.take().zip(loaded) {
                 let _ = subject.state().deliver(self.changes.admits()).await;
                 self.changes.list.retain(|change| !matches!(change, Change::Admit { .. }));
-                if store(&subject, right, &loaded).await {
+                // A key that was left empty goes again with the other keys of the write, since it can be refilled from them.
+                let is_alone = !self.changes.is_stacked && self.own.is_empty();
+                let put = store(&subject, right, &loaded).await;
+                if put == Put::Stored || (put == Put::Evicted && is_alone) {
                     self.changes.list.clear();
                 }
             }
@@ -217,19 +220,32 @@ async fn take_key(subject: &Subject) -> Option<PutRight> {
     }
 }
 
-/// False if the key is still to be evicted.
-async fn store(subject: &Subject, right: PutRight, loaded: &Loaded) -> bool {
+/// What a put did to its key.
+#[derive(PartialEq)]
+enum Put {
+    Stored,
+    Evicted,
+    Nothing,
+}
+
+async fn store(subject: &Subject, right: PutRight, loaded: &Loaded) -> Put {
     let (state, mut life) = (subject.state(), subject.life(loaded));
     match (right, &state.redis) {
         (PutRight::Local(claim, tags), _) => {
-            claim.replace(life.and_then(|life| subject.original(loaded, life, state.local.clock.now(), &tags)))
+            let entry = life.and_then(|life| subject.original(loaded, life, state.local.clock.now(), &tags));
+            let done = if entry.is_some() { Put::Stored } else { Put::Evicted };
+            if claim.replace(entry) { done } else { Put::Nothing }
         }
         (PutRight::Redis(grant), Some(redis)) => {
-            // If the lock was lost, the script has evicted.
-            let is_done = subject.store(redis, grant, loaded, &mut life, true).await.is_ok();
+            let outcome = subject.store(redis, grant, loaded, &mut life, true).await;
             state.local.invalidate(&subject.key, false);
-            is_done
+            match outcome {
+                Ok(true) if life.is_some() => Put::Stored,
+                // If the lock was lost, the script has evicted.
+                Ok(_) => Put::Evicted,
+                Err(_) => Put::Nothing,
+            }
         }
-        (PutRight::Redis(_), None) => false,
+        (PutRight::Redis(_), None) => Put::Nothing,
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use futures_util::future::join_all;
 
-use super::group::{CHUNK, remove_together};
+use super::group::{CHUNK, in_chunks, remove_together};
 use crate::backlog::Change;
 use crate::clock::Moment;
 use crate::error::Error;
@@ -48,7 +48,9 @@ impl State {
                 self.backlog.settle(change, *serial);
             }
         }
-        if !(cleared.is_empty() && grouped.is_empty()) {
+        // While a node refuses what it is owed, removing the others again would only keep them from being cached.
+        let trials = in_chunks(&grouped[..grouped.len().min(CHUNK)], |(change, _)| self.send(redis, change)).await;
+        if !cleared.is_empty() || trials.iter().any(Result::is_ok) {
             let mut changes = self.backlog.grouped();
             if grouped.is_empty() {
                 changes.retain(|change| change.removal().is_some_and(|(_, key)| !cleared.contains(&redis.slot(key))));

@@ -22,7 +22,7 @@ if life ~= '0' then
   return 1
 end
 
-local others, shares = writers:gsub(writer, '')
+local others, shares = writers:gsub(writer, '', 1)
 if others == '' then
   redis.call('UNLINK', fence)
 else
