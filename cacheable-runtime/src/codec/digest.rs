@@ -76,8 +76,8 @@ pub(super) struct FieldNames {
 }
 
 impl FieldNames {
-    pub fn hash(&self) -> u16 {
-        (self.sum >> 48) as u16
+    pub fn hash(&self) -> u32 {
+        (self.sum >> 32) as u32
     }
 }
 

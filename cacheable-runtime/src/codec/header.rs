@@ -29,25 +29,38 @@ pub(crate) struct Header {
 /// What the fingerprint cannot say. It travels in the write id, where releases that do not know it see random bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Checks {
-    /// A hash of the value's field names, or 0 if the fingerprint is complete.
-    pub field_names: u16,
+    /// A hash of the value's field names, or 0 if the fingerprint is complete. An instance leaves room for its low half.
+    pub field_names: u32,
     /// A hash of the type arguments of the writer's `impl`, or 0 if it has none.
     pub instance: u16,
 }
 
 impl Checks {
-    /// One random id in 65,536 starts like this, which can cost a miss.
-    const MARK: u64 = 0xc4ec;
+    /// One random id in 32,768 starts like one of these, which can cost a miss.
+    const WITHOUT_INSTANCE: u64 = 0xc4ec;
+    const WITH_INSTANCE: u64 = 0xc4ed;
 
     pub fn write_id(self, random: u64) -> u64 {
-        Self::MARK << 48 | u64::from(self.field_names) << 32 | u64::from(self.instance) << 16 | (random & 0xffff)
+        let (mark, checks) = match self.instance {
+            0 => (Self::WITHOUT_INSTANCE, self.field_names),
+            instance => (Self::WITH_INSTANCE, self.field_names << 16 | u32::from(instance)),
+        };
+        mark << 48 | u64::from(checks) << 16 | (random & 0xffff)
+    }
+
+    pub fn has_field_names(self, hash: u32) -> bool {
+        self.field_names == if self.instance == 0 { hash } else { hash & 0xffff }
     }
 }
 
 impl Header {
     pub fn checks(&self) -> Option<Checks> {
-        let id = self.write_id;
-        (id >> 48 == Checks::MARK).then_some(Checks { field_names: (id >> 32) as u16, instance: (id >> 16) as u16 })
+        let checks = (self.write_id >> 16) as u32;
+        match self.write_id >> 48 {
+            Checks::WITHOUT_INSTANCE => Some(Checks { field_names: checks, instance: 0 }),
+            Checks::WITH_INSTANCE => Some(Checks { field_names: checks >> 16, instance: checks as u16 }),
+            _ => None,
+        }
     }
 
     /// The header, and the payload after it.

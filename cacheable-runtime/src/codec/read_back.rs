@@ -36,7 +36,7 @@ pub(crate) struct Encoded {
     /// What a hit will give.
     pub decoded: Erased,
     /// The hash of its field names, if the type's fingerprint leaves some out.
-    pub field_names: Option<u16>,
+    pub field_names: Option<u32>,
 }
 
 impl ValueType {
@@ -139,9 +139,9 @@ impl ValueType {
     pub fn decode_entry(&self, header: &Header, payload: &[u8], is_lossy: bool) -> Result<Option<Erased>, BoxError> {
         const OTHER_TYPE: &str = "it was written with another type";
         let fingerprint = (self.fingerprint)();
-        let stored_names = header.checks().map(|checks| checks.field_names);
+        let checks = header.checks();
         let is_own = header.fingerprint == fingerprint.hash;
-        if !(is_own || (fingerprint.has_other_spelling && stored_names.is_none())) {
+        if !(is_own || (fingerprint.has_other_spelling && checks.is_none())) {
             return Err(OTHER_TYPE.into());
         }
         if header.is_absent {
@@ -154,13 +154,11 @@ impl ValueType {
         let mut names = FieldNames::default();
         let depth = catch_panic(|| (self.walk)(&*value, header.encoding.is_human_readable(), &mut names))?;
         // A new field that is left out when it is empty shows in no bytes, so only its name can give it away.
-        let has_same_names = stored_names.map_or(is_own || !names.has_skipped, |stored| stored == names.hash());
+        let has_same_names = checks.map_or(is_own || !names.has_skipped, |checks| checks.has_field_names(names.hash()));
+        // Without the whole hash, the bytes must agree too. Those of a lossy type never do.
+        let needs_bytes = checks.is_none_or(|checks| checks.instance != 0) && !(is_lossy && is_own);
         let encodes_alike = || run(depth, || Ok(are_alike(&(self.encode)(&*value, header.encoding)?, payload)));
-        if has_same_names && ((is_lossy && is_own) || encodes_alike()?) {
-            Ok(Some(value))
-        } else {
-            Err(OTHER_TYPE.into())
-        }
+        if has_same_names && (!needs_bytes || encodes_alike()?) { Ok(Some(value)) } else { Err(OTHER_TYPE.into()) }
     }
 }
 
