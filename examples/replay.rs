@@ -12,12 +12,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use cacheable_runtime::{Cache, cacheable};
-use cacheable_suite::process::Process;
-use cacheable_suite::server::Server;
-use cacheable_suite::trace::{self, zipf};
 use clap::Parser;
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
+use testkit::process::Process;
+use testkit::server::Server;
+use testkit::trace::{self, zipf};
 
 const PROCESSES: usize = 4;
 const CALLS_AT_ONCE: usize = 64;

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use cacheable_runtime::{Cache, ErrorKind, cacheable};
-use cacheable_suite::server::Server;
-use cacheable_suite::until;
 use futures_util::FutureExt;
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+use testkit::server::Server;
+use testkit::until;
 use tracing_subscriber::fmt::format::FmtSpan;
 
 static LOADS: AtomicU32 = AtomicU32::new(0);

@@ -5,9 +5,9 @@ use std::sync::{Arc, Barrier, LazyLock};
 use std::time::{Duration, Instant};
 
 use cacheable_runtime::{Cache, Monitor, cacheable};
-use cacheable_suite::trace::zipf;
 use cached::{cached, concurrent_cached};
 use futures_util::{StreamExt, stream};
+use testkit::trace::zipf;
 
 use crate::chart::Bar;
 use crate::rounds::{Spread, alternate, row, table};

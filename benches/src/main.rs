@@ -15,9 +15,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use cacheable_runtime::{Builder, Cache};
-use cacheable_suite::process::Process;
-use cacheable_suite::server::Server;
 use clap::{Parser, ValueEnum};
+use testkit::process::Process;
+use testkit::server::Server;
 use tokio::runtime::Runtime;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -77,7 +77,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         (Some(url), _) => return Ok(runtime.block_on(memory::child(url))?),
         (None, _) => {}
     }
-    let keys = arguments.trace.as_deref().map(cacheable_suite::trace::read).transpose()?;
+    let keys = arguments.trace.as_deref().map(testkit::trace::read).transpose()?;
     let server = Server::start();
     let cache = runtime.block_on(builder(&server.url(), "b").local_capacity(256 << 20).build())?;
     cache.install()?;

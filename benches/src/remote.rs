@@ -1,4 +1,4 @@
-//! Hits and misses in Redis, with no local tier.
+//! Hits and misses in Redis, with no local copies.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cacheable_runtime::{Builder, Cache, Monitor, cacheable};
-use cacheable_suite::trace::zipf;
 use futures_util::future::join_all;
 use multi_tier_cache::{CacheManager, CacheStrategy, InvalidationConfig, L1Cache, L2Cache, MokaCacheConfig};
+use testkit::trace::zipf;
 
 use crate::rounds::{Spread, alternate, median, table};
 use crate::user::{User, load, loads};

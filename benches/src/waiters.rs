@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use cacheable_runtime::{Error, cacheable};
-use cacheable_suite::process::Process;
 use futures_util::future::join_all;
+use testkit::process::Process;
 
 use crate::rounds::Spread;
 use crate::user::{User, load, loads};

@@ -5,10 +5,10 @@ use std::convert::Infallible;
 use std::process::Command;
 
 use cacheable_runtime::{Builder, Cache, Caller, Codec, Filter, Listing, Monitor, cacheable};
-use cacheable_suite::server::{Port, Server};
-use cacheable_suite::topology::{Kind, Topology};
-use cacheable_suite::{PATIENCE, until};
 use serde_json::{Value, json};
+use testkit::server::{Port, Server};
+use testkit::topology::{Kind, Topology};
+use testkit::{PATIENCE, until};
 
 struct Run {
     code: i32,

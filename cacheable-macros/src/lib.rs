@@ -15,31 +15,26 @@ use proc_macro::TokenStream;
 
 use crate::options::Attribute;
 
-/// Caches what an async function returns.
 #[proc_macro_attribute]
 pub fn cacheable(options: TokenStream, function: TokenStream) -> TokenStream {
     expand::attribute(Attribute::Cacheable, options.into(), function.into()).into()
 }
 
-/// Caches, id by id, the map that an async function returns for a list of ids.
 #[proc_macro_attribute]
 pub fn cacheable_batch(options: TokenStream, function: TokenStream) -> TokenStream {
     expand::attribute(Attribute::Batch, options.into(), function.into()).into()
 }
 
-/// Always runs an async function, and stores what it returns.
 #[proc_macro_attribute]
 pub fn cache_put(options: TokenStream, function: TokenStream) -> TokenStream {
     expand::attribute(Attribute::Put, options.into(), function.into()).into()
 }
 
-/// Evicts keys or tags after an async function has run.
 #[proc_macro_attribute]
 pub fn cache_evict(options: TokenStream, function: TokenStream) -> TokenStream {
     expand::attribute(Attribute::Evict, options.into(), function.into()).into()
 }
 
-/// Builds a key from a template and the variables in scope.
 #[proc_macro]
 pub fn key(input: TokenStream) -> TokenStream {
     expand::key_macro(input.into()).unwrap_or_else(syn::Error::into_compile_error).into()

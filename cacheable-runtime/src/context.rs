@@ -8,31 +8,74 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::task::futures::TaskLocalFuture;
 
-use crate::backlog::Change;
+use crate::access::Caller;
+use crate::inner::{Cache, Inner};
+use crate::invalidator::Invalidation;
 use crate::key::{Key, distinct_tags};
-use crate::observe::{Caller, Site};
-use crate::state::{Cache, State};
+use crate::metrics::Site;
 
 pub(crate) static INSTALLED: OnceLock<Cache> = OnceLock::new();
 
-/// Changes that wait for the end of an enclosing future. A detached write can outlive that, and then finds it closed.
-#[derive(Clone)]
-pub(crate) struct Postponed(Arc<Mutex<Option<ChangesByCache>>>);
+tokio::task_local! {
+    static CONTEXT: Context;
+}
 
-pub(crate) type ChangesByCache = Vec<(Cache, Vec<Change>)>;
+#[derive(Clone, Default)]
+pub(crate) struct Context {
+    /// From `Cache::scope`.
+    pub cache: Option<Cache>,
+    /// The innermost annotated function whose body is running.
+    pub body: Option<Arc<Body>>,
+    /// Inside `deferred`: the invalidations that wait for its end.
+    pub deferred: Option<Postponed>,
+    /// The invalidations of the innermost write. An attribute that is stacked on it adds its own.
+    pub write: Option<Postponed>,
+    pub caller: Option<Arc<Caller>>,
+    pub loader_call: Option<Arc<LoaderCall>>,
+}
+
+/// A running body, and what it holds. A call inside it that waited for any of this would wait for itself.
+pub(crate) struct Body {
+    pub cache: Cache,
+    /// The keys that it loads or changes.
+    pub keys: HashSet<Key>,
+    /// The tags that it evicts.
+    pub tags: HashSet<Key>,
+    /// Its result is to be stored, so it must not be built from a value that may be stale.
+    pub is_load: bool,
+    pub has_used_backup: AtomicBool,
+    /// The function whose `max_loads` permit it has.
+    pub permit_of: Option<&'static Site>,
+    pub has_unlocked_permit: bool,
+    pub outer: Option<Arc<Body>>,
+}
+
+/// A call that a `Loader` makes.
+#[derive(Default)]
+pub(crate) struct LoaderCall {
+    /// It reloads even an entry that is fresh.
+    pub is_refresh: bool,
+    pub has_loaded: AtomicBool,
+}
+
+/// Invalidations that wait for the end of an enclosing future. A detached write can outlive that, and finds it closed.
+#[derive(Clone)]
+pub(crate) struct Postponed(Arc<Mutex<Option<InvalidationsByCache>>>);
+
+pub(crate) type InvalidationsByCache = Vec<(Cache, Vec<Invalidation>)>;
 
 impl Postponed {
     pub fn new() -> Self {
         Self(Arc::new(Mutex::new(Some(Vec::new()))))
     }
 
-    /// Takes the changes out of the list, unless it is closed.
-    pub fn take_over(&self, cache: &Cache, changes: &mut Vec<Change>) {
+    /// Takes the invalidations out of the list, unless it is closed.
+    pub fn take_over(&self, cache: &Cache, list: &mut Vec<Invalidation>) {
         let mut groups = self.0.lock();
-        let Some(groups) = groups.as_mut().filter(|_| !changes.is_empty()) else { return };
-        match groups.iter_mut().find(|(known, _)| Arc::ptr_eq(&known.state, &cache.state)) {
-            Some((_, known)) => known.append(changes),
-            None => groups.push((cache.clone(), std::mem::take(changes))),
+        let Some(groups) = groups.as_mut().filter(|_| !list.is_empty()) else { return };
+        match groups.iter_mut().find(|(known, _)| Arc::ptr_eq(&known.inner, &cache.inner)) {
+            Some((_, known)) => known.append(list),
+            None => groups.push((cache.clone(), std::mem::take(list))),
         }
     }
 
@@ -44,53 +87,8 @@ impl Postponed {
         self.0.lock().is_some()
     }
 
-    pub fn close(&self) -> ChangesByCache {
+    pub fn close(&self) -> InvalidationsByCache {
         self.0.lock().take().unwrap_or_default()
-    }
-}
-
-tokio::task_local! {
-    static CONTEXT: Context;
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct Context {
-    pub cache: Option<Cache>,
-    pub held: Option<Arc<Held>>,
-    /// Inside `deferred`: the changes that wait for its end.
-    pub deferred: Option<Postponed>,
-    /// The changes of the innermost write. An attribute that is stacked on it adds its own.
-    pub write: Option<Postponed>,
-    pub caller: Option<Arc<Caller>>,
-    pub errand: Option<Arc<Errand>>,
-}
-
-/// What an enclosing body holds. A call inside it that waited for any of this would wait for itself.
-pub(crate) struct Held {
-    pub cache: Cache,
-    pub keys: HashSet<Key>,
-    /// The tags that it evicts.
-    pub tags: HashSet<Key>,
-    /// Its result is to be stored, so it must not be built from a value that may be old.
-    pub is_load: bool,
-    pub has_used_backup: AtomicBool,
-    /// The function whose `max_loads` slot it has.
-    pub slot_of: Option<&'static Site>,
-    pub has_unlocked_slot: bool,
-    pub outer: Option<Arc<Held>>,
-}
-
-/// A call made by a `Loader`. It waits for other processes, and takes no old value for an answer.
-#[derive(Default)]
-pub(crate) struct Errand {
-    /// Reload even an entry that is fresh.
-    pub is_forced: bool,
-    pub has_loaded: AtomicBool,
-}
-
-impl Errand {
-    pub fn note_load(&self) {
-        self.has_loaded.store(true, Ordering::Relaxed);
     }
 }
 
@@ -108,38 +106,39 @@ impl Context {
         CONTEXT.scope(self, future)
     }
 
-    fn enclosing(&self) -> impl Iterator<Item = &Held> {
-        std::iter::successors(self.held.as_deref(), |held| held.outer.as_deref())
+    fn bodies(&self) -> impl Iterator<Item = &Body> {
+        std::iter::successors(self.body.as_deref(), |body| body.outer.as_deref())
     }
 
-    pub fn holds(&self, state: &State, test: impl Fn(&Held) -> bool) -> bool {
-        self.enclosing().any(|held| std::ptr::eq(&*held.cache.state, state) && test(held))
+    /// Whether any enclosing body that uses this cache passes the test.
+    pub fn is_inside(&self, cache: &Inner, test: impl Fn(&Body) -> bool) -> bool {
+        self.bodies().any(|body| std::ptr::eq(&*body.cache.inner, cache) && test(body))
     }
 
-    /// Whether a read of this key runs straight through.
+    /// Whether a read skips the cache: inside `deferred`, or inside a body that loads or changes the same entry.
     #[inline]
-    pub fn bypasses(&self, state: &State, key: &Key, tags: &[Key]) -> bool {
-        let is_evicted = |held: &Held| {
-            !held.tags.is_empty() && distinct_tags(tags).iter().flatten().any(|tag| held.tags.contains(tag))
+    pub fn skips_cache(&self, cache: &Inner, key: &Key, tags: &[Key]) -> bool {
+        let evicts_tag = |body: &Body| {
+            !body.tags.is_empty() && distinct_tags(tags).iter().flatten().any(|tag| body.tags.contains(tag))
         };
         self.deferred.is_some()
-            || (self.held.is_some() && self.holds(state, |held| held.keys.contains(key) || is_evicted(held)))
+            || (self.body.is_some() && self.is_inside(cache, |body| body.keys.contains(key) || evicts_tag(body)))
     }
 
-    /// Whether a read must pass over what this process holds of a Redis cache. That can be a second old, and a body
-    /// around the read would store it for a whole `ttl`.
-    pub fn needs_current(&self, state: &State) -> bool {
-        state.redis.is_some() && self.enclosing().any(|held| held.is_load)
+    /// A read inside a load must not use the near cache. That can be a second old, and the load would store what it
+    /// makes of it for a whole TTL.
+    pub fn is_inside_load(&self) -> bool {
+        self.bodies().any(|body| body.is_load)
     }
 
     /// Keeps the bodies around a call from storing what they make of its answer.
     pub fn note_backup(&self) {
-        self.enclosing().for_each(|held| held.has_used_backup.store(true, Ordering::Relaxed));
+        self.bodies().for_each(|body| body.has_used_backup.store(true, Ordering::Relaxed));
     }
 
     /// Whether a call inside the innermost body answered with a backup.
     pub fn has_used_backup(&self) -> bool {
-        self.held.as_ref().is_some_and(|held| held.has_used_backup.load(Ordering::Relaxed))
+        self.body.as_ref().is_some_and(|body| body.has_used_backup.load(Ordering::Relaxed))
     }
 }
 
@@ -181,7 +180,7 @@ impl Target<'_> {
     /// The installed cache is borrowed, which spares threads a contended reference count.
     pub(crate) fn cache(self) -> Option<Cow<'static, Cache>> {
         let cache = self.with(|cache, _| {
-            let installed = INSTALLED.get().filter(|installed| Arc::ptr_eq(&installed.state, &cache.state));
+            let installed = INSTALLED.get().filter(|installed| Arc::ptr_eq(&installed.inner, &cache.inner));
             Some(installed.map_or_else(|| Cow::Owned(cache.clone()), Cow::Borrowed))
         });
         if cache.is_none() && matches!(self, Self::Current) {

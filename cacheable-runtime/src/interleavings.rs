@@ -1,7 +1,6 @@
 //! Explores the interleavings of the real read and write paths on an in-memory cache. `shuttle` may switch
-//! tasks before each lock of the local tier or the flights, and wherever a task awaits.
+//! tasks before each lock of the memory store or the flights, and wherever a task awaits.
 
-use std::cell::Cell;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -12,18 +11,11 @@ use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Config, Runner};
 
 use crate::context::Target;
-use crate::observe::Site;
+use crate::metrics::Site;
 use crate::shape::probe;
+use crate::switch_point::IS_EXPLORING;
 use crate::write::Changes;
 use crate::{Cache, Policy};
-
-thread_local!(static IS_EXPLORING: Cell<bool> = const { Cell::new(false) });
-
-pub(crate) fn switch_point() {
-    if IS_EXPLORING.get() && !std::thread::panicking() {
-        shuttle::thread::sleep(std::time::Duration::ZERO);
-    }
-}
 
 fn explore<Scenario: Future<Output = ()> + 'static>(scenario: fn(Arc<World>) -> Scenario) {
     // Never driven, so no `wait` runs out: a lost wake-up shows as a deadlock.
@@ -84,7 +76,7 @@ impl World {
             yield_now().await;
             version
         });
-        let put = probe::<u64>().shape().put(&SITE, &const { Policy::new() }, "row".into(), &[]);
+        let put = probe::<u64>().shape().put(&const { Policy::new() }, "row".into(), &[]);
         let version = put.write(Changes::new(&SITE, Target::Explicit(&self.cache)), body, |_, _| ()).await;
         self.acknowledged.fetch_max(version, SeqCst);
     }

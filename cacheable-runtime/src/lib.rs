@@ -30,8 +30,8 @@
 //! # }
 //! ```
 //!
-//! The repository's `docs/` folder is the manual: `options.md` lists every option, and `promises.md` says
-//! what holds across processes, and where that ends.
+//! [`cacheable`] lists the options, and [`Builder`] the settings. The repository's `docs/` folder is the manual. There,
+//! `promises.md` says what holds across processes, and where that ends.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -41,66 +41,104 @@
 
 #![warn(missing_docs)]
 
-mod backlog;
-mod clock;
-mod codec;
-mod context;
-mod error;
-mod filter;
+// From the top down. `docs/architecture.md` has the map.
+
+// What users and generated code call.
 mod handle;
-mod instance;
-#[cfg(test)]
-mod interleavings;
-mod key;
-mod local;
-mod observe;
-mod policy;
-mod read;
-mod redis;
+mod macro_support;
 mod refresh;
-mod rules;
-mod shape;
-mod state;
-mod subject;
-mod tasks;
-mod type_names;
+
+// The paths.
+mod read;
+mod reporting;
 mod write;
 
+// What they work on.
+mod context;
+mod inner;
+
+// The components of a cache.
+mod access;
+mod audit;
+mod filter;
+mod hot_keys;
+mod invalidator;
+mod limiter;
+mod monitor;
+mod near;
+mod single_flight;
+
+// Where entries are kept.
+mod store;
+mod table;
+
+// No I/O.
+mod codec;
+mod entry;
+mod error;
+mod instance;
+mod key;
+mod metrics;
+mod policy;
+mod random;
+mod rules;
+mod shape;
+mod tasks;
+mod time;
+mod tuning;
+mod type_names;
+
+#[cfg(test)]
+mod interleavings;
+#[cfg(test)]
+mod switch_point;
+
+/// Evicts keys or tags after an async function has run.
+///
 /// Takes `key` (one template or a list), `tags`, `condition`, `admit`, `detach`, `ignore`, `cache` and `crate`. In a
 /// template, `<result.id>` names the returned value, and a list also stands for each of its items.
 ///
 /// If the body fails, panics or is dropped, its write may still happen, so the key is expired at once and
 /// again a lease later.
+///
+/// ```
+/// #[cacheable_runtime::cache_evict(key = "user:<id>", tags = ["users"])]
+/// async fn delete(id: u64) -> std::io::Result<()> {
+///     Ok(()) // the delete
+/// }
+/// ```
 pub use cacheable_macros::cache_evict;
+/// Always runs an async function, and stores what it returns.
+///
 /// Takes `key`, `admit`, `detach`, `ignore`, `condition`, `unless`, `cache`, `crate`, and the options of [`cacheable`] that
 /// describe an entry. Give it the same `version` and `tags` as the reader, best through a shared `policy`.
 ///
 /// Of two puts that race, neither can know whose row is newer, so the key ends up evicted.
-pub use cacheable_macros::cache_put;
-/// An `Err` is never stored. A value is `Serialize + DeserializeOwned + Clone + Send + Sync + 'static`.
 ///
-/// | Option | Meaning |
-/// |---|---|
-/// | `key = "user:<id>"` | required: `<arg>`, `<arg.field>`, `<arg.method()>`, `<self.field>`, `<T::CONST>`, `<#hashed>` |
-/// | `ignore(trace_id)` | arguments that cannot change the answer |
-/// | `ttl = "10m"` | also `"never"`, a `Duration`, or a closure from `&Value` to `Duration` |
-/// | `jitter = "1..5m"` | a random addition to the life; also `"10%"` |
-/// | `null_ttl = "5m"` | the life of a `None` |
-/// | `sync = true`, `wait = "3s"` | wait for another process's load, and for how long |
-/// | `fallback = "5d"` | a backup outlives the value by this much |
-/// | `refresh_ahead = "1m"` | a hit this close to expiry starts one reload |
-/// | `background = true`, `queue = "users"` | reload in a task, or in any worker process |
-/// | `local = "30s"` | also keep the value in this process |
-/// | `hot_ttl = "1h"` | the longest life while the key is hot |
-/// | `filter = "users"` | answer `None` if the filter lacks the id |
-/// | `tags = ["users"]` | groups for `evict_tag` |
-/// | `condition = id > 0`, `unless = \|user\| user.is_guest` | skip the cache, or only the store |
-/// | `lossy = true` | store a value even if it reads back as another |
-/// | `version = 2` | entries of another version are misses |
-/// | `policy = USERS` | a constant [`Policy`] that other options override |
-/// | `max_loads = 16`, `on_overload = \|e\| Err(e.into())` | limit bodies, and shed calls that wait too long |
-/// | `cache = self.cache`, `crate = path` | an explicit cache; a renamed dependency |
+/// ```
+/// #[cacheable_runtime::cache_put(key = "user:<id>", ttl = "10m")]
+/// async fn rename(id: u64, name: String) -> std::io::Result<String> {
+///     Ok(name) // the update, which returns the new value
+/// }
+/// ```
+pub use cacheable_macros::cache_put;
+/// Caches what an async function returns.
+///
+/// The function returns `T`, `Option<T>`, or a `Result` of either. `T` is
+/// `Serialize + DeserializeOwned + Clone + Send + Sync + 'static`. An `Err` is never stored.
+///
+/// ```
+/// #[cacheable_runtime::cacheable(key = "user:<id>", ttl = "10m", sync = true)]
+/// async fn name(id: u64) -> std::io::Result<Option<String>> {
+///     Ok(Some(format!("user {id}"))) // the query
+/// }
+/// ```
+///
+#[doc = include_str!("options.md")]
+#[doc = ""]
 pub use cacheable_macros::cacheable;
+/// Caches, id by id, the map that an async function returns for a list of ids.
+///
 /// Takes `each = id in ids`, and the options of [`cacheable`] except `background`. The body runs once, with
 /// the missing ids only. Those that it leaves out are stored as absent.
 ///
@@ -113,6 +151,8 @@ pub use cacheable_macros::cacheable;
 /// }
 /// ```
 pub use cacheable_macros::cacheable_batch;
+/// Builds a key from a template and the variables in scope.
+///
 /// With a renamed dependency, write `key!("user:<id>", crate = path)`.
 ///
 /// ```
@@ -123,17 +163,20 @@ pub use cacheable_macros::key;
 /// For [`Builder::redis_config`].
 pub use deadpool_redis;
 
+pub use crate::access::{Caller, Listing};
 pub use crate::codec::Codec;
 pub use crate::error::{Error, ErrorKind, Overloaded};
-pub use crate::filter::{Filter, FilterStatus};
+pub use crate::filter::Filter;
 #[cfg(feature = "tower")]
 pub use crate::handle::guard::{Guard, GuardLayer};
 pub use crate::handle::{Builder, Callers, FilterHandle, Settings};
+pub use crate::inner::Cache;
 pub use crate::key::Key;
-pub use crate::observe::{Alarm, Caller, Counts, Listing, Monitor, Ranked, Stats, Traffic};
+pub use crate::metrics::{Counts, Stats};
+pub use crate::monitor::{Alarm, Monitor, Ranked, Traffic};
 pub use crate::policy::Policy;
 pub use crate::refresh::{Loader, Progress, WarmUp};
-pub use crate::state::Cache;
+pub use crate::store::FilterStatus;
 
 /// What generated code and `cacheable-cli` call. It may change in any release.
 #[doc(hidden)]
@@ -141,11 +184,13 @@ pub mod __private {
     pub use crate::context::Target;
     pub use crate::handle::admin;
     pub use crate::key::{KeyBuilder, advice, argument, part};
-    pub use crate::observe::{Site, name_of};
+    pub use crate::macro_support::{LocalResult, LookupResult};
+    pub use crate::metrics::{Site, name_of};
     pub use crate::policy::Policy;
-    pub use crate::read::{Begun, Looked};
     pub use crate::rules::keep;
     pub use crate::shape::probe;
+    #[cfg(feature = "simulation")]
+    pub use crate::store::simulated as simulation;
     pub use crate::write::Changes;
 
     /// The name of a closure's type, which holds the type arguments of the function around it.

@@ -43,13 +43,13 @@ enum Jitter {
     Percent(u32),
 }
 
-/// The lifetimes drawn for one entry.
+/// The TTLs drawn for one entry.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Life {
+pub(crate) struct Ttls {
     /// [`Policy::NEVER`] for no expiry.
-    pub primary: Duration,
+    pub value: Duration,
     /// How much longer the backup lives. Zero for no backup.
-    pub fallback: Duration,
+    pub backup: Duration,
 }
 
 impl Default for Policy {
@@ -85,12 +85,12 @@ impl Policy {
         Self { ttl: Some(ttl), ..self }
     }
 
-    /// Lengthens each life by a uniform draw between the two times.
+    /// Adds to each TTL a random time between the two times.
     pub const fn jitter(self, least: Duration, most: Duration) -> Self {
         Self { jitter: Jitter::Range(least, most), ..self }
     }
 
-    /// Lengthens each life by a uniform draw of up to this share of it.
+    /// Adds to each TTL a random time of up to this share of it.
     pub const fn jitter_percent(self, percent: u32) -> Self {
         Self { jitter: Jitter::Percent(percent), ..self }
     }
@@ -146,41 +146,41 @@ impl Policy {
     }
 
     /// `None` if the value is not to be stored.
-    pub(crate) fn life_of_value(&self, ttl: Duration) -> Option<Life> {
+    pub(crate) fn ttls_of_value(&self, ttl: Duration) -> Option<Ttls> {
         let extra = match self.jitter {
             Jitter::Default => draw(ttl / 10),
             Jitter::Range(least, most) => least.min(most).saturating_add(draw(least.abs_diff(most))),
             Jitter::Percent(percent) => draw((ttl / 100).saturating_mul(percent)),
         };
-        Life::new(ttl, extra, self.fallback)
+        Ttls::new(ttl, extra, self.fallback)
     }
 
     /// For a `ttl` that comes from the value. That is often a deadline, so the default jitter shortens it.
-    pub(crate) fn life_within(&self, ttl: Duration) -> Option<Life> {
+    pub(crate) fn ttls_within(&self, ttl: Duration) -> Option<Ttls> {
         match self.jitter {
-            Jitter::Default if ttl <= LONGEST => Life::new(ttl - draw(ttl / 10), Duration::ZERO, self.fallback),
-            _ => self.life_of_value(ttl),
+            Jitter::Default if ttl <= LONGEST => Ttls::new(ttl - draw(ttl / 10), Duration::ZERO, self.fallback),
+            _ => self.ttls_of_value(ttl),
         }
     }
 
     /// A `None` gets neither jitter nor a backup: both would hide a new row for longer.
-    pub(crate) fn life_of_absence(&self, ttl: Duration) -> Option<Life> {
-        Life::new(self.null_ttl.unwrap_or(DEFAULT_NULL_TTL.min(ttl)), Duration::ZERO, Duration::ZERO)
+    pub(crate) fn ttls_of_absence(&self, ttl: Duration) -> Option<Ttls> {
+        Ttls::new(self.null_ttl.unwrap_or(DEFAULT_NULL_TTL.min(ttl)), Duration::ZERO, Duration::ZERO)
     }
 
-    /// How long before its expiry a value of this lifetime is due for a reload.
-    pub(crate) fn refresh_lead(&self, lifetime: Duration) -> Duration {
-        // An entry that was born due would be reloaded on every hit.
-        if self.refresh_ahead < lifetime { self.refresh_ahead } else { lifetime / 2 }
+    /// How long before its expiry a value with this TTL is due for a reload.
+    pub(crate) fn refresh_lead(&self, ttl: Duration) -> Duration {
+        // An entry that is due from its start would be reloaded on every hit.
+        if self.refresh_ahead < ttl { self.refresh_ahead } else { ttl / 2 }
     }
 }
 
-impl Life {
+impl Ttls {
     fn new(ttl: Duration, extra: Duration, fallback: Duration) -> Option<Self> {
-        let primary = ttl.saturating_add(extra);
+        let value = ttl.saturating_add(extra);
         (!ttl.is_zero()).then_some(Self {
-            primary: if primary > LONGEST { Policy::NEVER } else { primary },
-            fallback: fallback.min(LONGEST),
+            value: if value > LONGEST { Policy::NEVER } else { value },
+            backup: fallback.min(LONGEST),
         })
     }
 }

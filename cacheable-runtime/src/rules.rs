@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::codec::{Comparison, Traits, Typed};
-use crate::subject::{Loaded, Subject};
+use crate::entry::{EntrySpec, Loaded};
 
 pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
     pub(crate) typed: &'static Typed<T>,
@@ -49,12 +49,12 @@ impl<T, F: Fn(&T) -> Duration> Lifetime<T, ()> for F {
 }
 
 /// Anything that runs a body under [`Rules`]. Its methods fix the types of the user's closures.
-pub struct Ruled<Runner, T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
+pub struct WithRules<Runner, T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
     pub(crate) runner: Runner,
     pub(crate) rules: Rules<T, Ttl, Unless>,
 }
 
-impl<Runner, T, Ttl, Unless> Ruled<Runner, T, Ttl, Unless> {
+impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
     /// `find` is generated code, since only that can see which traits `T` has.
     #[inline]
     pub fn compare(mut self, find: fn(Traits<T>) -> Comparison) -> Self {
@@ -62,34 +62,33 @@ impl<Runner, T, Ttl, Unless> Ruled<Runner, T, Ttl, Unless> {
         self
     }
 
-    pub fn ttl<New: Lifetime<T, Marker>, Marker>(self, ttl: New) -> Ruled<Runner, T, New::OfValue, Unless> {
+    pub fn ttl<New: Lifetime<T, Marker>, Marker>(self, ttl: New) -> WithRules<Runner, T, New::OfValue, Unless> {
         let Rules { typed, comparison, unless, .. } = self.rules;
         let (ttl, ttl_of_value) = ttl.split();
-        Ruled { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless } }
+        WithRules { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless } }
     }
 
-    pub fn ttl_of_value<New: Fn(&T) -> Duration>(self, ttl: New) -> Ruled<Runner, T, New, Unless> {
+    pub fn ttl_of_value<New: Fn(&T) -> Duration>(self, ttl: New) -> WithRules<Runner, T, New, Unless> {
         self.ttl::<New, ()>(ttl)
     }
 
-    pub fn unless<New: Fn(&T) -> bool>(self, unless: New) -> Ruled<Runner, T, Ttl, New> {
+    pub fn unless<New: Fn(&T) -> bool>(self, unless: New) -> WithRules<Runner, T, Ttl, New> {
         let Rules { typed, comparison, ttl, ttl_of_value, .. } = self.rules;
-        Ruled { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless: Some(unless) } }
+        WithRules { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless: Some(unless) } }
     }
 }
 
 impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
-    pub(crate) fn apply(&self, subject: &Subject, value: Option<&T>) -> Loaded {
-        let codec = subject.state().tuning.codec;
+    pub(crate) fn apply(&self, spec: &EntrySpec, value: Option<&T>, is_from_backup: bool) -> Loaded {
         // Measured first, since the clone recurses as deep as the value goes.
-        let copy = |value: &T| Ok((self.typed.erased.survey(value, codec)?, (self.typed.erase)(value)));
+        let copy = |value: &T| Ok((self.typed.erased.survey(value, spec.codec)?, (self.typed.erase)(value)));
         Loaded {
             value: value.map(copy).transpose(),
             comparison: self.comparison,
             ttl: self.ttl,
             ttl_of_value: self.ttl_of_value.as_ref().zip(value).map(|(ttl, value)| ttl(value)),
             is_excluded: self.unless.as_ref().zip(value).is_some_and(|(unless, value)| unless(value)),
-            is_from_backup: false,
+            is_from_backup,
         }
     }
 }

@@ -12,8 +12,8 @@ pub(crate) struct Tasks {
     /// The one that built the cache. A caller's own may end before the work does.
     runtime: Option<Handle>,
     stop: CancellationToken,
-    services: TaskTracker,
-    chores: TaskTracker,
+    background: TaskTracker,
+    drained: TaskTracker,
     writes: TaskTracker,
 }
 
@@ -22,25 +22,25 @@ impl Tasks {
         Self {
             runtime: Handle::try_current().ok(),
             stop: CancellationToken::new(),
-            services: TaskTracker::new(),
-            chores: TaskTracker::new(),
+            background: TaskTracker::new(),
+            drained: TaskTracker::new(),
             writes: TaskTracker::new(),
         }
     }
 
-    /// Runs work that may last until the cache stops.
-    pub fn service(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.spawn(&self.services, self.runtime.as_ref(), work);
+    /// Runs work that is cancelled when the cache stops.
+    pub fn spawn_background(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(&self.background, self.runtime.as_ref(), work);
     }
 
     /// Runs a caller's body after its call has returned, on the caller's runtime, which its resources may need.
-    pub fn reload(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.spawn(&self.services, Handle::try_current().ok().as_ref().or(self.runtime.as_ref()), work);
+    pub fn spawn_reload(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(&self.background, Handle::try_current().ok().as_ref().or(self.runtime.as_ref()), work);
     }
 
-    /// Runs a short exchange with Redis, which a shutdown waits for.
-    pub fn chore(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.spawn(&self.chores, self.runtime.as_ref(), work);
+    /// Runs a short request to the store, which a shutdown waits for.
+    pub fn spawn_drained(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(&self.drained, self.runtime.as_ref(), work);
     }
 
     fn spawn(&self, tracker: &TaskTracker, runtime: Option<&Handle>, work: impl Future<Output = ()> + Send + 'static) {
@@ -56,7 +56,7 @@ impl Tasks {
         Step: Future<Output = Option<Duration>> + Send,
     {
         let target = Arc::downgrade(target);
-        self.service(async move {
+        self.spawn_background(async move {
             while let Some(target) = target.upgrade()
                 && let Some(pause) = step(target).await
             {
@@ -71,17 +71,19 @@ impl Tasks {
     }
 
     /// Gives the number of detached writes that are still running.
-    pub async fn finish_writes(&self, patience: Duration) -> usize {
+    pub async fn finish_writes(&self, timeout: Duration) -> usize {
         self.writes.close();
         if !self.writes.is_empty() {
-            let _ = tokio::time::timeout(patience, self.writes.wait()).await;
+            let _ = tokio::time::timeout(timeout, self.writes.wait()).await;
         }
         self.writes.len()
     }
 
-    pub async fn finish_chores(&self, patience: Duration) {
-        self.chores.close();
-        let _ = tokio::time::timeout(patience, self.chores.wait()).await;
+    pub async fn drain(&self, timeout: Duration) {
+        self.drained.close();
+        if !self.drained.is_empty() {
+            let _ = tokio::time::timeout(timeout, self.drained.wait()).await;
+        }
     }
 
     pub fn stop(&self) {
@@ -97,7 +99,7 @@ impl Tasks {
     }
 
     pub async fn join(&self) {
-        self.services.close();
-        self.services.wait().await;
+        self.background.close();
+        self.background.wait().await;
     }
 }

@@ -1,10 +1,10 @@
 //! Ways in: ACL users, TLS and Unix sockets.
 
 use cacheable_runtime::{Builder, Caller, Filter, Monitor};
-use cacheable_suite::server::{Port, Server};
-use cacheable_suite::topology::Kind;
-use cacheable_suite::until;
 use tempfile::TempDir;
+use testkit::server::{Port, Server};
+use testkit::topology::Kind;
+use testkit::until;
 
 use crate::app::*;
 use crate::filters::{create, filtered, members};

@@ -5,9 +5,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use cacheable_runtime::{Cache, Loader, cache_evict, cache_put, cacheable};
-use cacheable_suite::until;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use testkit::until;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use cacheable_runtime::{Monitor, cacheable, cacheable_batch};
-use cacheable_suite::proxy::Mode;
-use cacheable_suite::until;
+use testkit::proxy::Mode;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{MINUTE, SECOND, Stage};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use cacheable_runtime::cacheable;
-use cacheable_suite::until;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{SECOND, Stage};

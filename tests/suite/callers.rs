@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use cacheable_runtime::{Caller, GuardLayer, Listing, Monitor};
-use cacheable_suite::until;
 use http::{Request, Response};
+use testkit::until;
 use tower::{Layer, ServiceExt, service_fn};
 
 use crate::app::*;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cacheable_runtime::{Cache, ErrorKind, cache_evict, cache_put, key};
-use cacheable_suite::until;
 use futures_util::FutureExt;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{SECOND, Stage};

@@ -1,7 +1,7 @@
 //! Values that are served while they are reloaded: backups, and `refresh_ahead`.
 
 use cacheable_runtime::cacheable;
-use cacheable_suite::until;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{MINUTE, Stage};

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use bloom::{ASMS, BloomFilter};
 use cacheable_runtime::{ErrorKind, Filter, cache_evict, cacheable};
-use cacheable_suite::until;
 use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{SECOND, Stage};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cacheable_runtime::{Policy, cache_put, cacheable};
-use cacheable_suite::until;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{MINUTE, SECOND, Stage};

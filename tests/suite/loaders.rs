@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use cacheable_runtime::cacheable;
-use cacheable_suite::until;
 use futures_util::{StreamExt, stream};
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{SECOND, Stage};

@@ -1,8 +1,8 @@
 //! The `local` tier in front of Redis.
 
 use cacheable_runtime::cacheable;
-use cacheable_suite::proxy::Mode;
-use cacheable_suite::until;
+use testkit::proxy::Mode;
+use testkit::until;
 
 use crate::app::*;
 use crate::outage::until_recovered;

@@ -1,9 +1,9 @@
 //! Breakdown: flights, the lock, the watchdog and waiting.
 
 use cacheable_runtime::{Policy, cacheable};
-use cacheable_suite::proxy::Mode;
-use cacheable_suite::until;
 use futures_util::poll;
+use testkit::proxy::Mode;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{SECOND, Stage};

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use cacheable_runtime::{Caller, Monitor};
-use cacheable_suite::trace::zipf;
-use cacheable_suite::until;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use testkit::trace::zipf;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{MINUTE, SECOND, Stage};

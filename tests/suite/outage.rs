@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cacheable_runtime::{Builder, ErrorKind, Filter, cacheable, key};
-use cacheable_suite::proxy::Mode;
-use cacheable_suite::topology::Topology;
-use cacheable_suite::until;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
+use testkit::proxy::Mode;
+use testkit::topology::Topology;
+use testkit::until;
 
 use crate::app::*;
 use crate::filters::{create, filtered, members};
@@ -324,7 +324,7 @@ async fn entries_follow_a_slot_that_moves(stage: Stage) {
 }
 
 async fn caching_resumes_after_a_failover(mut stage: Stage) {
-    stage.topology = Topology::replicated(stage.topology.kind);
+    *stage.topology = Topology::replicated(stage.topology.kind);
     let app = stage.app_with(hasty).await;
     until_redis_hit(&app, 1).await;
     let victim = stage.topology.owner("t:{user:1}");

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use cacheable_runtime::Stats;
-use cacheable_suite::drill::{self, Plan};
-use cacheable_suite::file_db::FileDb;
-use cacheable_suite::process::Process;
-use cacheable_suite::topology::humanly;
-use cacheable_suite::wait_for;
-use cacheable_suite::worker::{self, Order};
 use clap::Parser;
 use tempfile::TempDir;
+use testkit::drill::{self, Plan};
+use testkit::file_db::FileDb;
+use testkit::process::Process;
+use testkit::topology::humanly;
+use testkit::wait_for;
+use testkit::worker::{self, Order};
 
 use crate::app::App;
 use crate::stage::{MINUTE, SECOND, Stage};

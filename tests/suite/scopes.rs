@@ -95,3 +95,18 @@ async fn a_cache_can_be_chosen_by_any_expression_that_lends_one() {
     }
     assert_eq!(caches.map(|cache| (cache.stats().loads, cache.stats().hits)), [(2, 2), (2, 0)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_isolated_cache_follows_the_paused_clock() {
+    #[cacheable(key = "answer", ttl = "1h", jitter = "0s")]
+    async fn answer() -> u8 {
+        42
+    }
+
+    let cache = Cache::isolated();
+    for (minutes, loads) in [(0, 1), (59, 1), (2, 2)] {
+        tokio::time::sleep(std::time::Duration::from_secs(minutes * 60)).await;
+        cache.scope(answer()).await;
+        assert_eq!(cache.stats().loads, loads);
+    }
+}

@@ -1,8 +1,8 @@
 //! Sentinels that disagree, or do not answer.
 
-use cacheable_suite::server::Server;
-use cacheable_suite::until;
 use futures_util::FutureExt;
+use testkit::server::Server;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{MINUTE, Stage};

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cacheable_runtime::{Builder, Cache, ErrorKind, Filter, Monitor, Settings, deadpool_redis};
-use cacheable_suite::server::Server;
-use cacheable_suite::topology::{Kind, Topology};
+use testkit::server::Server;
+use testkit::topology::{Kind, Topology};
 
 use crate::app::*;
 use crate::stage::Stage;

@@ -5,11 +5,12 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use cacheable_runtime::Builder;
-use cacheable_suite::PATIENCE;
-use cacheable_suite::proxy::Proxy;
-use cacheable_suite::server::Server;
-use cacheable_suite::topology::{Kind, Topology};
 use parking_lot::Mutex;
+use testkit::PATIENCE;
+use testkit::pool::{Lent, with_topology};
+use testkit::proxy::Proxy;
+use testkit::server::Server;
+use testkit::topology::Kind;
 
 use crate::app::{App, Database};
 
@@ -21,7 +22,7 @@ macro_rules! run_on {
             #[test]
             #[allow(non_snake_case)]
             fn $kind() {
-                $crate::stage::run(cacheable_suite::topology::Kind::$kind, super::$test);
+                $crate::stage::run(testkit::topology::Kind::$kind, super::$test);
             }
         )+}
     };
@@ -48,10 +49,14 @@ impl std::io::Write for ThreadLog {
 }
 
 pub fn run(kind: Kind, test: impl AsyncFnOnce(Stage)) {
+    with_topology(kind, |topology| run_in_own_runtime(topology, test));
+}
+
+fn run_in_own_runtime(topology: Lent, test: impl AsyncFnOnce(Stage)) {
     static SUBSCRIBER: Once = Once::new();
     SUBSCRIBER.call_once(|| tracing_subscriber::fmt().with_writer(|| ThreadLog).init());
     let log = Log::default();
-    let stage = Stage { topology: Topology::start(kind), database: Arc::default(), log: log.clone() };
+    let stage = Stage { topology, database: Arc::default(), log: log.clone() };
     LOG.set(log.clone());
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(2).enable_all().on_thread_start(move || LOG.set(log.clone()));
@@ -60,7 +65,7 @@ pub fn run(kind: Kind, test: impl AsyncFnOnce(Stage)) {
 }
 
 pub struct Stage {
-    pub topology: Topology,
+    pub topology: Lent,
     pub database: Arc<Database>,
     log: Log,
 }

@@ -1,7 +1,7 @@
 //! Tags.
 
 use cacheable_runtime::{cache_evict, cache_put, cacheable, cacheable_batch};
-use cacheable_suite::until;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::Stage;

@@ -1,7 +1,7 @@
 //! No stale fill: evictions and puts, racing loads and each other.
 
 use cacheable_runtime::{Cache, cache_evict, cache_put, cacheable, key};
-use cacheable_suite::until;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::{SECOND, Stage};

@@ -43,8 +43,8 @@ impl Expansion<'_> {
             hygienic! {
                 #key
                 match #reader.begin(#target, __key.finish_in_place(), &#tags) {
-                    #private::Begun::Hit(__output) => return __output,
-                    #private::Begun::Miss(__call) => __call,
+                    #private::LocalResult::Hit(__output) => return __output,
+                    #private::LocalResult::Miss(__call) => __call,
                 }
             }
         };
@@ -123,12 +123,12 @@ impl Expansion<'_> {
         let private = self.private(Span::call_site());
         let sheds = self.options.on_overload.is_some().then(|| quote!(.shedding()));
         let shed = self.options.on_overload.as_ref().map(
-            |handler| hygienic!(#private::Looked::Shed(__overloaded) => return __shape.overloaded(__overloaded, #handler),),
+            |handler| hygienic!(#private::LookupResult::Shed(__overloaded) => return __shape.overloaded(__overloaded, #handler),),
         );
         hygienic! {
             match #call #sheds.lookup().await {
-                #private::Looked::Answer(__output) => return __output,
-                #private::Looked::Load(__permit) => __permit,
+                #private::LookupResult::Answer(__output) => return __output,
+                #private::LookupResult::Load(__permit) => __permit,
                 #shed
             }
         }

@@ -20,7 +20,7 @@ struct Changes {
 impl Expansion<'_> {
     pub(super) fn put(&self) -> TokenStream {
         let (constants, key, tags) = (self.constants(), self.keys.build(&self.options.keys[0]), self.tags());
-        let put = quote_spanned!(self.output_span()=> __shape.put(__site, __policy, #key, &#tags));
+        let put = quote_spanned!(self.output_span()=> __shape.put(__policy, #key, &#tags));
         let write = self.write(Changes::default(), &self.with_rules(&hygienic!(__put), &put), &hygienic!(__put));
         hygienic!(#constants #write)
     }

@@ -1,4 +1,4 @@
-//! Bytes that are equal exactly when two values are, whatever the order of their maps and sets.
+//! What `<#value>` hashes: bytes that are equal exactly when two values are, whatever the order of their maps and sets.
 
 use serde::Serialize;
 

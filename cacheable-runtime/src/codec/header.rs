@@ -1,5 +1,5 @@
-//! The bytes in front of every stored value. `docs/format.md` describes them, and the scripts
-//! `store.lua` and `set_life.lua` write the two times.
+//! The bytes in front of every stored value. `docs/format.md` describes them, and `layout.lua` gives the scripts their
+//! offsets.
 
 use std::time::Duration;
 
@@ -12,6 +12,9 @@ const FORMAT: u8 = 1;
 /// The header's length without tag tokens.
 pub(crate) const FIXED_BYTES: usize = 36;
 
+/// The tokens of an entry's tags, sorted.
+pub(crate) type TagTokens = SmallVec<[u64; 2]>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Header {
     pub encoding: Encoding,
@@ -23,7 +26,7 @@ pub(crate) struct Header {
     pub written_at: u64,
     /// Milliseconds on Redis's clock. Zero for never.
     pub expires_at: u64,
-    pub tag_tokens: SmallVec<[u64; 2]>,
+    pub tag_tokens: TagTokens,
 }
 
 /// What the fingerprint cannot say. It travels in the write id, where releases that do not know it see random bits.
@@ -95,7 +98,12 @@ impl Header {
         (payload.is_empty() == header.is_absent).then_some((header, payload))
     }
 
-    pub fn lifetime(&self) -> Duration {
+    /// Zero if the bytes are too short to be an entry.
+    pub fn write_id_of(bytes: &[u8]) -> u64 {
+        bytes.get(16..24).map_or(0, number)
+    }
+
+    pub fn ttl(&self) -> Duration {
         Duration::from_millis(self.expires_at.saturating_sub(self.written_at))
     }
 }

@@ -21,11 +21,12 @@ use self::decoder::{Decoder, WrittenFields};
 use self::digest::Structure;
 pub(crate) use self::encoding::Encoding;
 use self::fingerprint::Fingerprint;
-pub(crate) use self::header::{Checks, FIXED_BYTES, Header};
+pub(crate) use self::header::{Checks, FIXED_BYTES, Header, TagTokens};
 pub(crate) use self::read_back::{Candidate, Comparison, Encoded, Traits};
 use self::walk::Observer;
 pub(crate) use self::weight::Survey;
 use crate::error::BoxError;
+use crate::shape::Form;
 
 /// Larger values are returned, not stored: they would stall Redis for everyone.
 pub(crate) const MAX_VALUE_BYTES: usize = 16 << 20;
@@ -115,7 +116,7 @@ impl<T: Send + Sync + 'static> Typed<Arc<T>>
 where
     Arc<T>: Value,
 {
-    /// Lets a local hit skip the erased `Arc` around the user's own, which is one cache miss in three.
+    /// Lets a local hit skip the erased `Arc` around the user's own, which saves one of its three waits for memory.
     pub const WITH_SHORTCUT: &'static Self = &Self {
         erased: ValueType { shortcut: |value| Some(Arc::<T>::clone(value.downcast_ref()?)), ..Self::OF.erased },
         from_shortcut: Some(|value| value.downcast().ok()),
@@ -127,6 +128,11 @@ impl<T> Typed<T> {
     /// The outer `None` is for a value of another type, which the paths never give.
     pub fn restore(&self, value: Stored) -> Option<Option<T>> {
         value.map_or(Some(None), |value| (self.restore)(value).map(Some))
+    }
+
+    /// The value as a function of this form returns it.
+    pub fn output<F: Form<Value = T>>(&self, value: Stored) -> Option<F::Output> {
+        F::join(self.restore(value)?)
     }
 }
 

@@ -1,70 +1,56 @@
 //! Filters, which answer `None` for ids that exist nowhere. Whenever one is in doubt, the id may exist.
 
-mod layout;
-mod memory;
-mod rebuild;
 mod spec;
-mod upkeep;
 
+use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use futures_util::future::try_join_all;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, Stream, StreamExt};
 use parking_lot::Mutex;
-use serde::Serialize;
+use tokio::time::timeout;
 
-use self::layout::{Layout, SHARDS};
-use self::memory::MemoryFilter;
 pub use self::spec::Filter;
-use self::spec::Kind;
-use crate::error::Error;
-use crate::redis::{Outcome, Redis, SharedFilter};
+use self::spec::{Kind, member_text};
+use crate::error::{BoxError, Error, ErrorKind};
+use crate::store::{FilterRef, FilterStatus, Job, Layout, Members, Membership, Store, StoreResult};
+use crate::tasks::Tasks;
+use crate::tuning::{Tuning, call_hook};
 
-#[derive(Default)]
+/// Spares the database a source that keeps failing.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
 pub(crate) struct Filters {
     known: HashMap<String, Arc<LiveFilter>>,
+    /// Unknown names that have been logged.
     warned_of: Mutex<HashSet<String>>,
 }
 
+/// A filter in its store.
 pub(crate) struct LiveFilter {
     spec: Filter,
-    /// The members, in a cache without Redis.
-    memory: MemoryFilter,
-}
-
-/// How a filter stands.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct FilterStatus {
-    /// False if any part is unbuilt, lost or too old. Such a part lets every id through.
-    pub is_ready: bool,
-    /// The time since the oldest part was built.
-    pub age: Duration,
-    /// The members at the last build, and about as many as were added since.
-    pub members: u64,
-    /// How many members a Bloom filter holds at its false positive rate. Zero for other kinds.
-    pub capacity: u64,
-}
-
-impl FilterStatus {
-    /// Members over capacity. Above 1, false positives exceed the rate that was asked for.
-    pub fn fullness(&self) -> f64 {
-        if self.capacity == 0 { 0.0 } else { self.members as f64 / self.capacity as f64 }
-    }
+    store: Store,
 }
 
 impl Filters {
-    pub fn new(specs: Vec<Filter>) -> Result<Self, Error> {
-        let mut known = HashMap::default();
+    pub fn validate(specs: &[Filter]) -> Result<(), Error> {
+        let mut names = HashSet::default();
         for spec in specs {
             spec.validate()?;
-            let name = spec.name.clone();
-            if known.insert(name.clone(), Arc::new(LiveFilter::new(spec))).is_some() {
-                return Err(Error::setting("filter", format_args!("two are named {name:?}")));
+            if !names.insert(&spec.name) {
+                return Err(Error::setting("filter", format_args!("two are named {:?}", spec.name)));
             }
         }
-        Ok(Self { known, warned_of: Mutex::default() })
+        Ok(())
+    }
+
+    pub fn new(specs: Vec<Filter>, store: &Store) -> Self {
+        let live = |spec: Filter| (spec.name.clone(), Arc::new(LiveFilter::new(spec, store.clone())));
+        Self { known: specs.into_iter().map(live).collect(), warned_of: Mutex::default() }
     }
 
     pub fn get(&self, name: &str) -> Option<&Arc<LiveFilter>> {
@@ -79,93 +65,165 @@ impl Filters {
         }
         filter
     }
+
+    /// Starts a task for each filter that rebuilds itself from a source.
+    pub fn start_rebuilds(&self, tuning: &Tuning, tasks: &Tasks) {
+        let (poll_interval, max_silence) = (tuning.filter_poll_interval(), tuning.max_hold);
+        for filter in self.known.values().filter(|filter| filter.spec.source.is_some()) {
+            tasks.repeat(
+                filter,
+                move |filter| async move { Some(filter.rebuild_if_due(poll_interval, max_silence).await) },
+            );
+        }
+    }
 }
 
+/// Members.
 impl LiveFilter {
-    pub fn new(spec: Filter) -> Self {
-        Self { spec, memory: MemoryFilter::default() }
+    pub fn new(spec: Filter, store: Store) -> Self {
+        Self { spec, store }
     }
 
     pub fn name(&self) -> &str {
         &self.spec.name
     }
 
+    /// `None` for a custom filter, which the application keeps.
+    fn stored(&self) -> Option<FilterRef<'_>> {
+        let Kind::Stored(layout) = self.spec.kind else { return None };
+        Some(FilterRef { name: &self.spec.name, layout, max_age: self.spec.max_age })
+    }
+
     pub fn is_custom(&self) -> bool {
-        self.layout().is_none()
+        self.stored().is_none()
     }
 
     pub fn is_bitmap(&self) -> bool {
-        matches!(self.layout(), Some(Layout::Bitmap))
+        matches!(self.spec.kind, Kind::Stored(Layout::Bitmap))
     }
 
     /// Whether this can be a member at all: a bitmap holds integers only.
     pub fn can_hold(&self, member: &str) -> bool {
-        self.layout().is_none_or(|layout| layout.code(member).is_some())
+        self.is_custom() || self.locate(member).is_some()
     }
 
-    fn layout(&self) -> Option<Layout> {
-        match self.spec.kind {
-            Kind::Stored(layout) => Some(layout),
-            Kind::Custom(_) => None,
+    fn locate(&self, member: &str) -> Option<(FilterRef<'_>, u64)> {
+        let filter = self.stored()?;
+        Some((filter, filter.layout.code(member)?))
+    }
+
+    pub async fn may_contain(&self, member: &str) -> StoreResult<bool> {
+        match (&self.spec.kind, self.locate(member)) {
+            (Kind::Custom(contains), _) => Ok(contains(member)),
+            (_, Some((filter, code))) => self.store.filter_contains(filter, code).await,
+            (_, None) => Ok(true),
         }
     }
 
-    fn in_redis<'a>(&'a self, redis: &'a Redis) -> SharedFilter<'a> {
-        SharedFilter { redis, name: self.name(), is_bitmap: self.is_bitmap() }
-    }
-
-    pub async fn may_contain(&self, redis: Option<&Redis>, member: &str) -> Outcome<bool> {
-        let layout = match &self.spec.kind {
-            Kind::Custom(contains) => return Ok(contains(member)),
-            Kind::Stored(layout) => layout,
-        };
-        match (layout.code(member), redis) {
-            (None, _) => Ok(true),
-            (Some(code), None) => Ok(self.memory.may_contain(code, self.spec.max_age)),
-            (Some(code), Some(redis)) => {
-                self.in_redis(redis).may_contain(layout.shard(code), &layout.address(code)).await
-            }
+    pub async fn change(&self, member: &str, change: Membership) -> StoreResult<()> {
+        if let Some((filter, code)) = self.locate(member) {
+            return self.store.change_filter(filter, code, change).await;
         }
-    }
-
-    pub async fn change(&self, redis: Option<&Redis>, member: &str, is_present: bool) -> Outcome<()> {
-        match (redis, self.layout().and_then(|layout| Some((layout, layout.code(member)?)))) {
-            (Some(redis), Some((layout, code))) => {
-                self.in_redis(redis).change(layout.shard(code), &layout.address(code), is_present).await
-            }
-            _ => {
-                self.change_in_memory(member, is_present);
-                Ok(())
-            }
+        if let Some(add) = self.spec.on_add.as_ref().filter(|_| change == Membership::Add) {
+            call_hook(|| add(member));
         }
-    }
-
-    pub fn change_in_memory(&self, member: &str, is_present: bool) {
-        if let Some(code) = self.layout().and_then(|layout| layout.code(member)) {
-            self.memory.change(code, is_present);
-        } else if let Some(add) = self.spec.on_add.as_ref().filter(|_| is_present) {
-            crate::state::call_hook(|| add(member));
-        }
+        Ok(())
     }
 
     /// Lets everything through until the next rebuild.
-    pub async fn distrust(&self, redis: &Redis) -> Outcome<()> {
-        let shared = self.in_redis(redis);
-        try_join_all((0..SHARDS).map(|shard| shared.forget(shard))).await.map(drop)
+    pub async fn reset(&self) -> StoreResult<()> {
+        let Some(filter) = self.stored() else { return Ok(()) };
+        self.store.reset_filter(filter).await
     }
 
-    pub async fn status(&self, redis: Option<&Redis>) -> Outcome<FilterStatus> {
-        let shared = match redis {
-            _ if self.is_custom() => return Ok(FilterStatus { is_ready: true, ..FilterStatus::default() }),
-            None => return Ok(self.memory.status(self.spec.max_age)),
-            Some(redis) => self.in_redis(redis),
-        };
-        let shards = try_join_all((0..SHARDS).map(|shard| shared.status(shard))).await?;
-        Ok(FilterStatus {
-            is_ready: shards.iter().all(|shard| shard.is_ready),
-            age: shards.iter().map(|shard| shard.age).max().unwrap_or_default(),
-            members: shards.iter().map(|shard| shard.members).fold(0, u64::saturating_add),
-            capacity: shards.iter().map(|shard| shard.capacity).max().unwrap_or_default(),
-        })
+    pub async fn status(&self) -> StoreResult<FilterStatus> {
+        let Some(filter) = self.stored() else { return Ok(FilterStatus { is_ready: true, ..FilterStatus::default() }) };
+        self.store.filter_status(filter).await
     }
+}
+
+/// Rebuilding.
+impl LiveFilter {
+    /// Gives the number of members.
+    pub async fn rebuild<Source, Member, Failure>(&self, open: impl FnOnce() -> Source) -> Result<u64, Error>
+    where
+        Source: Stream<Item = Result<Member, Failure>>,
+        Member: Display,
+        Failure: Into<BoxError>,
+    {
+        let filter = self.stored().ok_or_else(|| Error::setting("filter", "a custom filter cannot be rebuilt"))?;
+        let members = async { self.collect(filter.layout, open()).await };
+        self.store.rebuild_filter(filter, members).await?.ok_or_else(|| self.failed("Redis lost part of it"))
+    }
+
+    async fn collect(
+        &self,
+        layout: Layout,
+        source: impl Stream<Item = Result<impl Display, impl Into<BoxError>>>,
+    ) -> Result<Members, Error> {
+        let mut source = pin!(source.map(member_text));
+        let mut members = Members::new();
+        while let Some(member) = source.next().await {
+            let member = member.map_err(|cause| self.failed("its source failed").caused_by(cause))?;
+            let code = layout.code(&member).ok_or_else(|| self.failed(&format!("{member:?} is not an integer")))?;
+            members.by_shard[layout.shard(code)].push(code);
+            tokio::task::consume_budget().await;
+        }
+        for codes in &mut members.by_shard {
+            codes.sort_unstable();
+            codes.dedup();
+            tokio::task::yield_now().await;
+        }
+        Ok(members)
+    }
+
+    fn failed(&self, reason: &str) -> Error {
+        Error::new(ErrorKind::Rebuild, format_args!("filter {:?} was not rebuilt: {reason}", self.name()))
+    }
+
+    fn rebuild_interval(&self) -> Duration {
+        self.spec.rebuild_every.unwrap_or(self.spec.max_age / 2)
+    }
+
+    async fn is_due(&self) -> bool {
+        let status = self.status().await;
+        status.is_ok_and(|status| !status.is_ready || status.age >= self.rebuild_interval() || status.fullness() > 1.0)
+    }
+
+    /// One process at a time does this. Says when to look again.
+    async fn rebuild_if_due(&self, poll_interval: Duration, max_silence: Duration) -> Duration {
+        let pause = poll_interval.min(self.rebuild_interval() / 4);
+        if let Some(source) = &self.spec.source
+            && self.is_due().await
+            && let Ok(Job::Leader(lock)) = self.store.try_lead(&format!("filter:{}", self.name())).await
+            // Another process may have finished between the look and the lock.
+            && self.is_due().await
+        {
+            match AssertUnwindSafe(self.rebuild(|| with_timeout(source(), max_silence))).catch_unwind().await {
+                Ok(Ok(members)) => {
+                    tracing::info!(filter = self.name(), members, "the filter was rebuilt");
+                    return pause;
+                }
+                Ok(Err(error)) => tracing::warn!(error = &error as &dyn std::error::Error, "a filter's rebuild failed"),
+                Err(_) => tracing::error!(filter = self.name(), "the filter's source panicked"),
+            }
+            let cooldown = PAUSE_AFTER_FAILURE.min(self.rebuild_interval());
+            if let Some(lock) = lock {
+                lock.cool_down(cooldown);
+            }
+            return cooldown;
+        }
+        pause
+    }
+}
+
+type Source = BoxStream<'static, Result<String, BoxError>>;
+
+/// Fails a source that hangs, which would keep every other process from rebuilding.
+fn with_timeout(source: Source, max_silence: Duration) -> Source {
+    let next = move |mut source: Source| async move {
+        let member = timeout(max_silence, source.next()).await;
+        Some((member.unwrap_or_else(|_| Some(Err("it gave no member for `max_hold`".into())))?, source))
+    };
+    stream::unfold(source, next).boxed()
 }

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use futures_util::stream::{BoxStream, Stream, StreamExt};
 
-use super::layout::Layout;
 use crate::error::{BoxError, Error};
 use crate::key::{check_name, text_of};
 use crate::policy::LONGEST;
+use crate::store::Layout;
 
 type Source = Arc<dyn Fn() -> BoxStream<'static, Result<String, BoxError>> + Send + Sync>;
 type MemberFn<T> = Arc<dyn Fn(&str) -> T + Send + Sync>;
@@ -18,6 +18,16 @@ type MemberFn<T> = Arc<dyn Fn(&str) -> T + Send + Sync>;
 ///
 /// A Bloom filter or a bitmap lets everything through until it has been built, by
 /// [`FilterHandle::rebuild`](crate::FilterHandle::rebuild) or from its [`source`](Self::source).
+///
+/// ```
+/// use cacheable_runtime::{Cache, Filter};
+///
+/// # async fn start() -> Result<(), cacheable_runtime::Error> {
+/// let ids = || futures_util::stream::iter([1, 2, 3].map(Ok::<u64, std::io::Error>)); // the query
+/// let users = Filter::bloom("users", 1_000_000, 0.01).source(ids);
+/// Cache::builder().in_memory().filter(users).build().await?.install()
+/// # }
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Filter {

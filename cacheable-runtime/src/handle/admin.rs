@@ -10,11 +10,12 @@ pub use super::settings::duration as parse_duration;
 use crate::codec::{Encoding, Header};
 use crate::error::Error;
 use crate::filter::{Filter, LiveFilter};
+use crate::inner::Cache;
 use crate::key::{Key, check_name};
-pub use crate::observe::{Report, rank};
-use crate::redis::{Board, Part, Redis};
-pub use crate::redis::{Finding, Severity};
-use crate::state::Cache;
+pub use crate::monitor::{Report, rank};
+use crate::store::redis::Redis;
+pub use crate::store::redis::{Finding, Severity};
+use crate::store::{Membership, Part, TtlHash};
 
 /// What Redis holds for a key. A time of `Duration::MAX` is no expiry.
 pub struct Inspection<T> {
@@ -41,7 +42,7 @@ pub fn key(text: &str) -> Key {
 }
 
 fn redis(cache: &Cache) -> Result<&Redis, Error> {
-    cache.state.redis.as_deref().ok_or_else(|| Error::setting("in_memory", "there is no Redis to look at"))
+    cache.inner.store.as_redis().ok_or_else(|| Error::setting("in_memory", "there is no Redis to look at"))
 }
 
 pub fn prefix(cache: &Cache) -> Result<&str, Error> {
@@ -50,10 +51,10 @@ pub fn prefix(cache: &Cache) -> Result<&str, Error> {
 
 pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Result<Inspection<T>, Error> {
     let redis = redis(cache)?;
-    let read = async |part| Ok::<_, Error>(redis.get(key, part).await?.zip(redis.time_left(key, part).await?));
+    let read = async |part| Ok::<_, Error>(redis.read(key, part).await?.zip(redis.time_left(key, part).await?));
     let decode = |(bytes, left): (Vec<u8>, Duration)| (content(&bytes), left);
     Ok(Inspection {
-        primary: read(Part::Primary).await?.map(decode),
+        primary: read(Part::Value).await?.map(decode),
         backup: read(Part::Backup).await?.map(decode),
         lock: read(Part::Lock).await?.map(|(token, left)| (String::from_utf8_lossy(&token).into_owned(), left)),
     })
@@ -61,7 +62,7 @@ pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Re
 
 /// Whether Redis holds the tag, or else the entry, its backup or its lock.
 pub async fn exists(cache: &Cache, key: &Key, is_tag: bool) -> Result<bool, Error> {
-    let parts: &[Part] = if is_tag { &[Part::Tag] } else { &[Part::Primary, Part::Backup, Part::Lock] };
+    let parts: &[Part] = if is_tag { &[Part::Tag] } else { &[Part::Value, Part::Backup, Part::Lock] };
     for &part in parts {
         if redis(cache)?.time_left(key, part).await?.is_some() {
             return Ok(true);
@@ -88,15 +89,16 @@ fn content<T: DeserializeOwned + Send>(bytes: &[u8]) -> Result<Content<T>, Strin
 
 /// The latest report of each process that has a monitor, by its cache's id.
 pub async fn reports(cache: &Cache) -> Result<Vec<(String, Report)>, Error> {
-    let notes = redis(cache)?.read_board(Board::Reports, "").await?.map(|(_, notes)| notes).unwrap_or_default();
-    Ok(notes.into_iter().filter_map(|note| Some((note.field, serde_json::from_str(&note.text).ok()?))).collect())
+    let fields = redis(cache)?.read_hash(TtlHash::Reports, "").await?.map(|(_, fields)| fields).unwrap_or_default();
+    Ok(fields.into_iter().filter_map(|field| Some((field.name, serde_json::from_str(&field.text).ok()?))).collect())
 }
 
 /// The filter of this name in Redis, of whichever kind has been built. Its size is read from there.
 pub async fn filter(cache: &Cache, name: &str) -> Result<Option<(&'static str, FilterHandle)>, Error> {
     check_name("filter", name)?;
     for (kind, spec) in [("bloom", Filter::bloom(name, 1, 0.01)), ("bitmap", Filter::bitmap(name))] {
-        let handle = FilterHandle { cache: cache.clone(), filter: Arc::new(LiveFilter::new(spec)) };
+        let handle =
+            FilterHandle { cache: cache.clone(), filter: Arc::new(LiveFilter::new(spec, cache.inner.store.clone())) };
         let status = handle.status().await?;
         if status.is_ready || !status.age.is_zero() {
             return Ok(Some((kind, handle)));
@@ -108,7 +110,7 @@ pub async fn filter(cache: &Cache, name: &str) -> Result<Option<(&'static str, F
 /// Adds to a filter that the cache was not built with, without the replay of `FilterHandle::add`.
 pub async fn add_member(filter: &FilterHandle, member: &str) -> Result<(), Error> {
     let member = filter.text(member)?;
-    Ok(filter.filter.change(Some(redis(&filter.cache)?), &member, true).await?)
+    Ok(filter.filter.change(&member, Membership::Add).await?)
 }
 
 pub async fn diagnose(cache: &Cache) -> Result<Vec<Finding>, Error> {

@@ -4,33 +4,47 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::fast::SeedableRandomState;
+
 use crate::codec::Codec;
 use crate::error::Error;
 use crate::filter::{Filter, Filters};
+use crate::inner::{Cache, Parts};
 use crate::key::{Key, check_name};
-use crate::observe::{Monitor, Watch};
+use crate::monitor::Monitor;
 use crate::policy::Policy;
-use crate::redis::{Access, Listener, Location, Redis, RedisSettings};
-use crate::state::{Cache, State, Tuning};
+use crate::reporting;
+use crate::store::redis::{Access, Location, Redis};
+use crate::store::{Listener, Store};
 use crate::tasks::Tasks;
+use crate::time::Clock;
+use crate::tuning::Tuning;
 
-/// Makes a [`Cache`]. Say where it lives, with [`redis`](Self::redis) or one of its kin, or with
-/// [`in_memory`](Self::in_memory). A later call of any method overrides an earlier one, except that
-/// filters add up.
+/// Makes a [`Cache`].
+///
+/// Say where it is kept, with [`redis`](Self::redis), [`redis_cluster`](Self::redis_cluster),
+/// [`redis_sentinel`](Self::redis_sentinel) or [`in_memory`](Self::in_memory). A later call of a method overrides an
+/// earlier one, except that filters add up.
+///
+/// ```no_run
+/// # async fn start() -> Result<(), cacheable_runtime::Error> {
+/// let cache = cacheable_runtime::Cache::builder().redis("redis://127.0.0.1").prefix("shop").build().await?;
+/// cache.install()
+/// # }
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {
-    store: Option<Store>,
+    place: Option<Place>,
     access: Access,
     prefix: String,
-    redis_timeout: Duration,
     tuning: Tuning,
     filters: Vec<Filter>,
     pub(super) monitor: Option<Monitor>,
 }
 
 #[derive(Clone)]
-enum Store {
+enum Place {
     Memory,
     Redis(Location),
 }
@@ -38,29 +52,18 @@ enum Store {
 impl Builder {
     pub(super) fn new() -> Self {
         Self {
-            store: None,
+            place: None,
             access: Access::default(),
             prefix: "cache".to_owned(),
-            redis_timeout: Duration::from_millis(250),
             filters: Vec::new(),
             monitor: None,
-            tuning: Tuning {
-                default_ttl: Duration::from_secs(30 * 60),
-                lease: Duration::from_secs(3),
-                max_hold: Duration::from_secs(60),
-                max_unlocked_loads: 32,
-                local_capacity: 64 << 20,
-                codec: Codec::default(),
-                audit: 0.0,
-                hot_rate: 100,
-                on_failed_eviction: None,
-            },
+            tuning: Tuning::default(),
         }
     }
 
     /// One process and no server. Entries share `local_capacity`.
     pub fn in_memory(self) -> Self {
-        Self { store: Some(Store::Memory), ..self }
+        Self { place: Some(Place::Memory), ..self }
     }
 
     /// One server: `redis://user:password@host:6379/0`, `rediss://…` with the `tls` feature, or
@@ -87,7 +90,7 @@ impl Builder {
     }
 
     fn at(self, location: Location) -> Self {
-        Self { store: Some(Store::Redis(location)), ..self }
+        Self { place: Some(Place::Redis(location)), ..self }
     }
 
     /// Credentials for the data servers in place of the URL's, without escaping. An empty user is Redis's
@@ -123,6 +126,9 @@ impl Builder {
     }
 
     /// How long a lock outlives its process. 3 s by default.
+    ///
+    /// Four delays have the same length: before a failed write's eviction is repeated, before an audit's verdict, before
+    /// another worker takes over a queued reload, and between two checks of a filter.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.tuning.lease = lease;
         self
@@ -135,8 +141,9 @@ impl Builder {
     }
 
     /// The deadline of each call to Redis. 250 ms by default.
-    pub fn redis_timeout(self, redis_timeout: Duration) -> Self {
-        Self { redis_timeout, ..self }
+    pub fn redis_timeout(mut self, redis_timeout: Duration) -> Self {
+        self.tuning.redis_timeout = redis_timeout;
+        self
     }
 
     /// How many bodies may run at once because waiting or Redis failed. 32 by default.
@@ -188,37 +195,47 @@ impl Builder {
     /// logs a warning and starts degraded.
     pub async fn build(self) -> Result<Cache, Error> {
         self.validate()?;
-        let (filters, tasks) = (Filters::new(self.filters)?, Tasks::new());
+        let tasks = Tasks::new();
         // Stops what connecting has started, if it fails or is cancelled.
-        let failure = tasks.stop_on_drop();
-        let redis = match &self.store {
-            Some(Store::Redis(location)) => {
-                let settings = RedisSettings {
-                    location,
-                    access: self.access,
-                    prefix: &self.prefix,
-                    timeout: self.redis_timeout,
-                    lease: self.tuning.lease,
-                };
-                Some(Redis::connect(settings, &tasks).await?)
-            }
+        let stop_on_failure = tasks.stop_on_drop();
+        let shared_store = match &self.place {
+            Some(Place::Redis(location)) => Some(Store::Redis(
+                Redis::connect(location, self.access.clone(), &self.prefix, &self.tuning, &tasks).await?,
+            )),
             _ => None,
         };
-        let state = Arc::new(State::new(self.tuning, redis, filters, Watch::new(self.monitor), tasks));
-        failure.disarm();
-        if let Some(redis) = &state.redis {
-            let listener: Arc<dyn Listener> = state.local.clone();
-            redis.subscribe(Arc::downgrade(&listener)).await;
-        }
-        state.keep_filters();
-        state.start_monitor();
         #[cfg(feature = "metrics")]
-        state.export_metrics(self.prefix);
-        Ok(Cache { state })
+        let prefix = self.prefix.clone();
+        let cache = self.assemble(shared_store, tasks, SeedableRandomState::random());
+        stop_on_failure.disarm();
+        subscribe(&cache).await;
+        cache.inner.filters.start_rebuilds(&cache.inner.tuning, &cache.inner.tasks);
+        reporting::start_monitor(&cache.inner);
+        #[cfg(feature = "metrics")]
+        reporting::start_metrics(&cache.inner, prefix);
+        Ok(cache)
     }
 
-    pub(crate) fn isolated(self) -> Cache {
-        Cache { state: Arc::new(State::new(self.tuning, None, Filters::default(), Watch::new(None), Tasks::new())) }
+    pub(crate) fn isolated(mut self) -> Cache {
+        self.tuning.clock = Clock::tokio();
+        self.assemble(None, Tasks::new(), SeedableRandomState::random())
+    }
+
+    /// A cache in one process of a simulation.
+    #[cfg(feature = "simulation")]
+    #[doc(hidden)]
+    pub async fn simulated(mut self, process: &crate::store::simulated::Process) -> Cache {
+        self.tuning.clock = process.clock();
+        let tasks = Tasks::new();
+        let store = Store::Simulated(crate::store::simulated::Simulated::connect(process, &self.tuning, &tasks));
+        let cache = self.assemble(Some(store), tasks, SeedableRandomState::fixed());
+        subscribe(&cache).await;
+        cache
+    }
+
+    fn assemble(self, shared_store: Option<Store>, tasks: Tasks, hasher: SeedableRandomState) -> Cache {
+        let Self { tuning, filters, monitor, .. } = self;
+        Cache::from_parts(Parts { tuning, shared_store, filters, monitor, tasks, hasher })
     }
 
     fn validate(&self) -> Result<(), Error> {
@@ -227,7 +244,7 @@ impl Builder {
         let rules = [
             (
                 "redis",
-                self.store.is_some(),
+                self.place.is_some(),
                 "say where the cache lives: call `redis`, `redis_cluster`, `redis_sentinel` or `in_memory`",
             ),
             (
@@ -239,7 +256,7 @@ impl Builder {
             ("max_hold", (tuning.lease..=DAY).contains(&tuning.max_hold), "must be from `lease` to a day"),
             (
                 "redis_timeout",
-                (Duration::from_millis(1)..=DAY).contains(&self.redis_timeout),
+                (Duration::from_millis(1)..=DAY).contains(&tuning.redis_timeout),
                 "must be from 1 ms to a day",
             ),
             ("max_unlocked_loads", (1..=1_000_000).contains(&tuning.max_unlocked_loads), "must be from 1 to 1,000,000"),
@@ -256,8 +273,14 @@ impl Builder {
             return Err(Error::setting(setting, problem));
         }
         check_name("prefix", &self.prefix)?;
-        self.monitor.as_ref().map_or(Ok(()), Monitor::validate)
+        self.monitor.as_ref().map_or(Ok(()), Monitor::validate)?;
+        Filters::validate(&self.filters)
     }
+}
+
+async fn subscribe(cache: &Cache) {
+    let listener: Arc<dyn Listener> = cache.inner.near.clone();
+    cache.inner.store.subscribe(Arc::downgrade(&listener)).await;
 }
 
 impl fmt::Debug for Builder {

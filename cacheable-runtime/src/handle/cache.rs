@@ -9,17 +9,21 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Builder, Callers, FilterHandle};
-use crate::backlog::Change;
 use crate::context::{Context, INSTALLED, Target};
 use crate::error::{Error, ErrorKind};
+use crate::inner::Cache;
+use crate::invalidator::Invalidation;
 use crate::key::Key;
-use crate::observe::{Site, Stats, Traffic};
+use crate::macro_support::{LocalResult, LookupResult};
+use crate::metrics::{Site, Stats};
+use crate::monitor::Traffic;
 use crate::policy::Policy;
-use crate::read::{Begun, Looked};
-use crate::redis::Removal;
 use crate::refresh::Loader;
+use crate::reporting;
 use crate::shape::{ResultOption, Shape};
-use crate::state::Cache;
+use crate::store::{Listener, Removal, TtlChange};
+use crate::time::CoarseInstant;
+use crate::write::deferred::{deferred, deliver_or_defer};
 use crate::write::{MAX_LIST_KEYS, TOO_MANY_KEYS};
 
 /// Setting up.
@@ -30,6 +34,7 @@ impl Cache {
     }
 
     /// An empty in-memory cache with the default settings, for one test to use through [`scope`](Self::scope).
+    /// It follows Tokio's clock, which a test can pause.
     pub fn isolated() -> Self {
         Builder::new().isolated()
     }
@@ -62,13 +67,31 @@ impl Cache {
     /// # Errors
     /// If Redis took nothing for 2 s, or a detached write outlasted `max_hold`. [`Error::undelivered`] then lists what it never received.
     pub async fn shutdown(&self) -> Result<(), Error> {
-        self.state.shut_down().await
+        let inner = &self.inner;
+        let unfinished_writes = inner.tasks.finish_writes(inner.tuning.max_hold).await;
+        inner.store.release_all_locks();
+        inner.tasks.drain(inner.tuning.redis_timeout * 2).await;
+        let mut undelivered = inner.invalidator.flush().await;
+        inner.near.coherent_until(CoarseInstant::PAST);
+        inner.tasks.stop();
+        inner.tasks.join().await;
+        undelivered.sort_unstable();
+        undelivered.extend(std::iter::repeat_n("finish a detached write".to_owned(), unfinished_writes));
+        if undelivered.is_empty() { Ok(()) } else { Err(Error::with_undelivered(undelivered)) }
     }
 }
 
 /// Reading and keeping warm.
 impl Cache {
     /// The read path without the attribute. It shares entries with functions that return `T` or `Option<T>`.
+    ///
+    /// ```
+    /// use cacheable_runtime::{Policy, key};
+    ///
+    /// # async fn name(cache: cacheable_runtime::Cache, id: u64) -> std::io::Result<Option<String>> {
+    /// cache.get_or_load(key!("user:<id>"), &Policy::new().sync(true), async || Ok(Some("Ada".to_owned()))).await
+    /// # }
+    /// ```
     ///
     /// # Errors
     /// Only the loader's own.
@@ -88,12 +111,12 @@ impl Cache {
             &key.into(),
             &[],
         ) {
-            Begun::Hit(output) => return output,
-            Begun::Miss(call) => call,
+            LocalResult::Hit(output) => return output,
+            LocalResult::Miss(call) => call,
         };
         let permit = match call.lookup().await {
-            Looked::Answer(output) => return output,
-            Looked::Load(permit) => permit,
+            LookupResult::Answer(output) => return output,
+            LookupResult::Load(permit) => permit,
         };
         permit.load(pin!(async { loader().await })).await
     }
@@ -121,7 +144,7 @@ impl Cache {
     /// If there is none.
     pub fn filter(&self, name: &str) -> Result<FilterHandle, Error> {
         let filter = self
-            .state
+            .inner
             .filters
             .get(name)
             .ok_or_else(|| Error::setting("filter", format_args!("none is named {name:?}")))?;
@@ -159,30 +182,45 @@ impl Cache {
         let mut changes = Vec::with_capacity(keys.len());
         for key in keys {
             let keys = key.with_items(MAX_LIST_KEYS).ok_or_else(|| Error::setting("key", TOO_MANY_KEYS))?;
-            changes.extend(keys.into_iter().map(|key| Change::Remove(removal, key)));
+            changes.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, key)));
         }
-        self.change(changes).await
+        deliver_or_defer(self, changes).await
     }
 
     /// Removes every entry under the prefix, by a scan. Filters and caller lists stay.
     ///
     /// It fails if a server is out of reach or a Cluster slot is moving, and finishes that part in the background.
     pub async fn clear(&self) -> Result<(), Error> {
-        self.state.clear().await
+        self.inner.invalidator.clear().await
     }
 
     /// Makes an entry expire `ttl` from now, or never with [`Policy::NEVER`]. False if there is no entry.
     /// Unlike an eviction, it is not replayed.
     pub async fn set_ttl(&self, key: impl Into<Key>, ttl: Duration) -> Result<bool, Error> {
-        self.state.set_life(&key.into(), ttl, None).await
+        let key = key.into();
+        let has_changed = self.inner.store.change_ttl(&key, TtlChange::Set(ttl)).await;
+        self.inner.near.invalidate(&key, Removal::Evict);
+        Ok(has_changed?)
     }
 
     /// Runs a transaction. Inside it reads bypass the cache, puts become evictions, and evictions and admits
     /// wait for its end, however it ends. Commit inside the future.
     ///
     /// It nests, it holds for every cache that the future uses, and it does not reach spawned tasks.
+    ///
+    /// ```
+    /// # async fn rename(id: u64) {}
+    /// # async fn commit() {}
+    /// # async fn run(cache: cacheable_runtime::Cache) {
+    /// let transaction = async {
+    ///     rename(1).await; // has `#[cache_evict]`
+    ///     commit().await;
+    /// };
+    /// cache.deferred(transaction).await; // evicts now
+    /// # }
+    /// ```
     pub fn deferred<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
-        crate::write::deferred(Box::pin(future))
+        deferred(Box::pin(future))
     }
 }
 
@@ -190,17 +228,17 @@ impl Cache {
 impl Cache {
     /// A snapshot of this process's counters.
     pub fn stats(&self) -> Stats {
-        self.state.stats()
+        reporting::stats(&self.inner)
     }
 
     /// This process's hot keys, most-missed keys and top callers. Empty without a [`Monitor`](crate::Monitor).
     pub fn traffic(&self) -> Traffic {
-        self.state.watch.traffic()
+        self.inner.sampler.traffic()
     }
 
     /// The block and allow lists. From the first call on, this process keeps a copy of them.
     pub fn callers(&self) -> Callers {
-        self.state.follow_caller_lists();
+        self.inner.callers.keep_in_sync();
         Callers { cache: self.clone() }
     }
 
@@ -209,16 +247,13 @@ impl Cache {
     /// # Errors
     /// If the cache uses Redis, whose clock is its own.
     pub fn advance(&self, time: Duration) -> Result<(), Error> {
-        if self.state.redis.is_some() {
-            return Err(Error::setting("advance", "only an in-memory cache has a clock to move"));
-        }
-        self.state.local.clock.advance(time);
-        Ok(())
+        let is_moved = self.inner.store.advance(time);
+        if is_moved { Ok(()) } else { Err(Error::setting("advance", "only an in-memory cache has a clock to move")) }
     }
 }
 
 impl fmt::Debug for Cache {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Cache").field("in_memory", &self.state.redis.is_none()).finish_non_exhaustive()
+        formatter.debug_struct("Cache").field("in_memory", &!self.inner.store.is_shared()).finish_non_exhaustive()
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::access::{Caller, Listing};
 use crate::context::Context;
 use crate::error::Error;
-use crate::observe::{Caller, Listing};
-use crate::state::Cache;
+use crate::inner::Cache;
 
 /// The block and allow lists that all processes share, from [`Cache::callers`]. Together they hold
 /// 10,000 callers.
@@ -20,33 +20,33 @@ pub struct Callers {
 impl Callers {
     /// Blocks a caller for a time, or for good with `Duration::MAX`.
     pub async fn block(&self, caller: &Caller, time: Duration) -> Result<bool, Error> {
-        self.cache.state.set_listing(caller, Some((Listing::Blocked, time))).await
+        self.cache.inner.callers.set(caller, Some((Listing::Blocked, time))).await
     }
 
     /// Exempts a caller from every block for a time, or for good with `Duration::MAX`.
     pub async fn allow(&self, caller: &Caller, time: Duration) -> Result<bool, Error> {
-        self.cache.state.set_listing(caller, Some((Listing::Allowed, time))).await
+        self.cache.inner.callers.set(caller, Some((Listing::Allowed, time))).await
     }
 
     /// Takes exactly this name, address or range off its list.
     pub async fn remove(&self, caller: &Caller) -> Result<bool, Error> {
-        self.cache.state.set_listing(caller, None).await
+        self.cache.inner.callers.set(caller, None).await
     }
 
     /// The list that covers the caller, from this process's copy.
     pub fn listing(&self, caller: &Caller) -> Option<Listing> {
-        self.cache.state.callers.listing(caller)
+        self.cache.inner.callers.listing(caller)
     }
 
     /// Refreshes the copy, and returns every entry with the time that it has left.
     pub async fn all(&self) -> Result<Vec<(Caller, Listing, Duration)>, Error> {
-        self.cache.state.copy_caller_lists().await?;
-        Ok(self.cache.state.callers.all())
+        self.cache.inner.callers.refresh().await?;
+        Ok(self.cache.inner.callers.all())
     }
 }
 
 impl Caller {
-    /// Runs the future with its misses put down to this caller. It does not reach spawned tasks.
+    /// Runs the future, and counts its misses against this caller. It does not reach spawned tasks.
     pub fn scope<F: Future>(self, future: F) -> impl Future<Output = F::Output> {
         let future = Box::pin(future);
         async move { Context { caller: Some(Arc::new(self)), ..Context::current() }.around(future).await }

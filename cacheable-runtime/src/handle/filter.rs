@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use futures_util::Stream;
 
-use crate::backlog::Change;
 use crate::error::{BoxError, Error};
-use crate::filter::{FilterStatus, LiveFilter};
+use crate::filter::LiveFilter;
+use crate::inner::Cache;
+use crate::invalidator::Invalidation;
 use crate::key::text_of;
-use crate::state::Cache;
+use crate::store::{FilterStatus, Membership};
+use crate::write::deferred::deliver_or_defer;
 
 /// One of a cache's filters, from [`Cache::filter`].
 #[derive(Clone)]
@@ -21,8 +23,8 @@ pub struct FilterHandle {
 impl FilterHandle {
     /// Adds a member, as `admit` does. If Redis does not confirm it, that is an error, and it is replayed.
     pub async fn add(&self, member: impl Display) -> Result<(), Error> {
-        let admit = Change::Admit { filter: self.filter.name().to_owned(), member: self.text(member)? };
-        self.cache.change(vec![admit]).await
+        let admit = Invalidation::Admit { filter: self.filter.name().to_owned(), member: self.text(member)? };
+        deliver_or_defer(&self.cache, vec![admit]).await
     }
 
     /// Removes a member of a bitmap, at once. Call it after the row's deletion has committed.
@@ -34,14 +36,14 @@ impl FilterHandle {
             ));
         }
         let member = self.text(member)?;
-        Ok(self.filter.change(self.cache.state.redis.as_deref(), &member, false).await?)
+        Ok(self.filter.change(&member, Membership::Remove).await?)
     }
 
     /// False only if the member certainly does not exist. A filter that is not ready contains everything.
     pub async fn contains(&self, member: impl Display) -> Result<bool, Error> {
-        let (state, member) = (&self.cache.state, self.text(member)?);
-        Ok(state.backlog.owes_admit(self.filter.name(), &member)
-            || self.filter.may_contain(state.redis.as_deref(), &member).await?)
+        let member = self.text(member)?;
+        Ok(self.cache.inner.invalidator.has_pending_admit(self.filter.name(), &member)
+            || self.filter.may_contain(&member).await?)
     }
 
     /// Replaces the members by those of a stream, and returns their number.
@@ -54,12 +56,12 @@ impl FilterHandle {
         Member: Display,
         Failure: Into<BoxError>,
     {
-        self.filter.rebuild(self.cache.state.redis.as_deref(), open).await
+        self.filter.rebuild(open).await
     }
 
     /// Whether it is ready, and how full.
     pub async fn status(&self) -> Result<FilterStatus, Error> {
-        Ok(self.filter.status(self.cache.state.redis.as_deref()).await?)
+        Ok(self.filter.status().await?)
     }
 
     pub(super) fn text(&self, member: impl Display) -> Result<String, Error> {

@@ -1,4 +1,4 @@
-//! A `tower` layer that refuses blocked callers, and puts misses down to the others.
+//! A `tower` layer that refuses blocked callers, and counts misses against the others.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -11,14 +11,24 @@ use http::{Request, Response, StatusCode};
 use ipnet::IpNet;
 
 use super::Callers;
+use crate::access::{Caller, Listing};
 use crate::error::Error;
-use crate::observe::{Caller, Listing};
-use crate::state::Cache;
+use crate::inner::Cache;
 
 type Extract<T> = Arc<dyn Fn(&Parts) -> Option<T> + Send + Sync>;
 
 /// Answers `403 Forbidden` if a request's name or address is blocked and neither is allowed. Other requests
 /// run as their name, or else as their address.
+///
+/// ```
+/// use std::net::SocketAddr;
+///
+/// # let cache = cacheable_runtime::Cache::isolated();
+/// # let _ = || {
+/// // Your server puts the peer's address into the request's extensions.
+/// let layer = cacheable_runtime::GuardLayer::new(&cache, |request| request.extensions.get().map(SocketAddr::ip));
+/// # };
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct GuardLayer {

@@ -9,7 +9,7 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 use super::Builder;
 use crate::codec::Codec;
 use crate::error::Error;
-use crate::observe::Monitor;
+use crate::monitor::Monitor;
 
 const ENV_PREFIX: &str = "CACHEABLE_";
 

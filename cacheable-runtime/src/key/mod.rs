@@ -1,8 +1,8 @@
 //! Keys, built on the stack, in which no argument can pass for another.
 
 mod advice;
-mod digits;
 mod lists;
+mod number;
 mod part;
 
 use std::fmt::{self, Write};
@@ -12,9 +12,9 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 pub use self::advice::advice;
-use self::digits::LastNumber;
 use self::lists::Lists;
 pub(crate) use self::lists::distinct_tags;
+use self::number::LastNumber;
 pub(crate) use self::part::Direct;
 pub use self::part::{argument, part};
 use crate::codec::canonical;

@@ -124,7 +124,9 @@ impl<T: Compound + ?Sized> Compound for &T {
 pub struct AsDirect<'a, T: ?Sized>(AsDisplay<'a, T>);
 pub struct AsDisplay<'a, T: ?Sized>(AsCompound<'a, T>);
 pub struct AsCompound<'a, T: ?Sized>(AsAnything<'a, T>);
-pub struct AsAnything<'a, T: ?Sized>(&'a T);
+pub struct AsAnything<'a, T: ?Sized> {
+    value: &'a T,
+}
 
 #[inline]
 #[doc(hidden)]
@@ -136,7 +138,7 @@ pub fn part<T: ?Sized>(value: &T) -> AsDirect<'_, T> {
 /// placeholder, and then gives advice.
 #[inline]
 pub fn argument<T: ?Sized>(value: &T) -> AsDisplay<'_, T> {
-    AsDisplay(AsCompound(AsAnything(value)))
+    AsDisplay(AsCompound(AsAnything { value }))
 }
 
 #[diagnostic::on_unimplemented(
@@ -148,19 +150,19 @@ pub trait InKey {}
 impl<T: Direct + ?Sized> AsDirect<'_, T> {
     #[inline]
     pub fn write(&self, key: &mut KeyBuilder) {
-        self.0.0.0.0.write_to(key);
+        self.value.write_to(key);
     }
 
     /// The value, if its text is that of a `u64`.
     #[inline(always)]
     pub fn number(&self) -> Option<u64> {
-        self.0.0.0.0.number()
+        self.value.number()
     }
 }
 
 impl<T: Display + ?Sized> AsDisplay<'_, T> {
     pub fn write(&self, key: &mut KeyBuilder) {
-        key.display(&self.0.0.0, false);
+        key.display(&self.value, false);
     }
 
     pub fn is_outside_key(&self) -> Advice<(), 0>
@@ -185,7 +187,7 @@ impl<T: ?Sized> AsAnything<'_, T> {
     where
         T: Compound,
     {
-        self.0.write_to(key);
+        self.value.write_to(key);
     }
 
     #[inline]

@@ -1,124 +1,138 @@
-//! Many lookups whose misses one body loads.
+//! Many requests whose misses one body loads. Each goes through the phases of a single read.
 //!
-//! The body runs once, so every lock has to be held by then. That cannot deadlock, because keys are
-//! taken in their order, and a batch that has to wait for one first lets go of all that come after it.
+//! The body runs once, so every lock has to be held by then. That cannot deadlock, because keys are locked in their
+//! order, and a batch that has to wait for one first releases all that come after it.
 
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
-use super::Lookup;
-use super::contend::{Step, Waited};
-use super::slots::{Need, Slots};
+use super::miss::{Attempt, Miss, Waited};
+use super::permit::{Load, LoadPermit};
+use super::request::Request;
+use super::search::{Lookup, Search};
 use crate::codec::Stored;
+use crate::entry::Loaded;
 use crate::error::Overloaded;
-use crate::redis::together;
-use crate::subject::Loaded;
+use crate::limiter::{GaveUp, LimiterPermits};
+use crate::store::pipelined;
 
-/// Lookups that go to Redis together. More would hold up other callers, and risk the time-out.
+/// Requests that are sent together. More would hold up other callers, and risk the time-out.
 const CHUNK: usize = 1000;
 
-/// A lookup, with its id's place in the batch.
-pub(super) type Item = (usize, Box<Lookup>);
+/// The position of an id in the batch.
+pub(crate) type Place = usize;
 
 #[derive(Default)]
-pub(super) struct Resolved {
-    pub answers: Vec<(usize, Stored)>,
-    pub to_load: Vec<Item>,
-    pub slots: Slots,
+pub(crate) struct Resolved {
+    pub answers: Vec<(Place, Stored)>,
+    /// Of the `permits`, in the same order.
+    pub places: Vec<Place>,
+    #[allow(clippy::vec_box, reason = "a single read hands on the same box")]
+    pub permits: Vec<Box<LoadPermit>>,
+    pub room: LimiterPermits,
 }
 
-pub(super) fn resolve(items: Vec<Item>) -> BoxFuture<'static, Result<Resolved, Overloaded>> {
+impl Resolved {
+    fn add_permit(&mut self, place: Place, permit: Box<LoadPermit>) {
+        self.places.push(place);
+        self.permits.push(permit);
+    }
+}
+
+/// The counterpart of [`read`](super::read).
+pub(crate) fn read(requests: Vec<(Place, Box<Request>)>) -> BoxFuture<'static, Result<Resolved, Overloaded>> {
     Box::pin(async move {
         let mut resolved = Resolved::default();
-        let missed = find_all(items, &mut resolved).await;
-        contend_in_order(missed, &mut resolved).await?;
-        let need = Need {
-            is_unlocked: resolved.to_load.iter().any(|(_, lookup)| lookup.is_unlocked()),
-            can_do_without: resolved.to_load.iter().all(|(_, lookup)| lookup.can_serve_old()),
-        };
-        if let Some((_, first)) = resolved.to_load.first_mut() {
-            match first.take_slots(need).await {
-                Some(slots) => resolved.slots = slots,
-                None if need.can_do_without => {
-                    resolved
-                        .answers
-                        .extend(resolved.to_load.drain(..).map(|(place, mut lookup)| (place, lookup.serve_old())));
+        let misses = look_up_all(requests, &mut resolved).await;
+        acquire_in_order(misses, &mut resolved).await?;
+        match LoadPermit::wait_for_room(&mut resolved.permits).await {
+            Ok(room) => resolved.room = room,
+            Err(GaveUp) => {
+                if let Some(permit) = resolved.permits.iter().find(|permit| !permit.search.can_serve_stale()) {
+                    return Err(permit.search.request.shed());
                 }
-                None => return Err(first.shed()),
+                for (place, permit) in resolved.places.drain(..).zip(resolved.permits.drain(..)) {
+                    resolved.answers.extend(permit.search.serve_stale().map(|stale| (place, stale)));
+                }
             }
         }
         Ok(resolved)
     })
 }
 
-async fn find_all(mut items: Vec<Item>, resolved: &mut Resolved) -> Vec<Item> {
-    let mut missed = Vec::new();
-    while !items.is_empty() {
-        let mut chunk = items.split_off(items.len().saturating_sub(CHUNK));
-        let hits = together(join_all(chunk.iter_mut().map(|(_, lookup)| lookup.find()))).await;
-        for (item, hit) in chunk.into_iter().zip(hits) {
-            match hit {
-                Some(value) => resolved.answers.push((item.0, value)),
-                None => missed.push(item),
+async fn look_up_all(mut requests: Vec<(Place, Box<Request>)>, resolved: &mut Resolved) -> Vec<(Place, Box<Miss>)> {
+    let mut misses = Vec::new();
+    while !requests.is_empty() {
+        let (places, chunk): (Vec<_>, Vec<_>) =
+            requests.split_off(requests.len().saturating_sub(CHUNK)).into_iter().unzip();
+        let lookups = pipelined(join_all(chunk.into_iter().map(Search::look_up))).await;
+        for (place, lookup) in places.into_iter().zip(lookups) {
+            match lookup {
+                Lookup::Hit(value) => resolved.answers.push((place, value)),
+                Lookup::Audit(search) => resolved.add_permit(place, LoadPermit::for_audit(search)),
+                Lookup::Miss(search) => misses.push((place, Miss::new(search))),
             }
         }
         tokio::task::consume_budget().await;
     }
-    missed
+    misses
 }
 
-async fn contend_in_order(mut pending: Vec<Item>, resolved: &mut Resolved) -> Result<(), Overloaded> {
+async fn acquire_in_order(mut pending: Vec<(Place, Box<Miss>)>, resolved: &mut Resolved) -> Result<(), Overloaded> {
     // Backwards, so that the next key is at the end.
-    pending.sort_by(|one, other| other.1.subject.key.as_bytes().cmp(one.1.subject.key.as_bytes()));
-    let (mut waiting_since, mut is_overdue) = (None, false);
+    pending.sort_by(|(_, one), (_, other)| {
+        other.search.request.spec.key.as_bytes().cmp(one.search.request.spec.key.as_bytes())
+    });
+    // One `wait` covers the whole batch.
+    let mut deadline = None;
+    let mut has_timed_out = false;
     while !pending.is_empty() {
-        let mut chunk = pending.split_off(pending.len().saturating_sub(CHUNK));
-        chunk.reverse();
-        let steps = together(join_all(chunk.iter_mut().map(|(_, lookup)| lookup.contend()))).await;
-        let (mut blocked, mut after) = (None, Vec::new());
-        for ((place, mut lookup), step) in chunk.into_iter().zip(steps) {
-            match step {
-                Step::Answer(value) => resolved.answers.push((place, value)),
-                _ if blocked.is_some() => {
-                    lookup.let_go();
-                    after.push((place, lookup));
+        let (places, chunk): (Vec<_>, Vec<_>) = pending.drain(pending.len().saturating_sub(CHUNK)..).rev().unzip();
+        let attempts = pipelined(join_all(chunk.into_iter().map(Miss::try_acquire))).await;
+        let mut first_blocked = None;
+        let mut released = Vec::new();
+        for (place, attempt) in places.into_iter().zip(attempts) {
+            match attempt {
+                Attempt::Answer(value) => resolved.answers.push((place, value)),
+                Attempt::Permit(permit) if first_blocked.is_none() => resolved.add_permit(place, permit),
+                Attempt::Permit(permit) => released.push((place, Miss::from_permit(*permit))),
+                Attempt::Blocked(miss, _) if has_timed_out => resolved.add_permit(place, miss.go_alone()),
+                Attempt::Blocked(miss, blocker) if first_blocked.is_none() => {
+                    first_blocked = Some((place, miss, blocker))
                 }
-                Step::Load => resolved.to_load.push((place, lookup)),
-                Step::Blocked(_) if is_overdue => {
-                    lookup.go_alone();
-                    resolved.to_load.push((place, lookup));
+                Attempt::Blocked(mut miss, _) => {
+                    miss.release();
+                    released.push((place, miss));
                 }
-                Step::Blocked(obstacle) => blocked = Some((place, lookup, obstacle)),
             }
         }
-        pending.extend(after.into_iter().rev());
-        let Some((place, mut lookup, obstacle)) = blocked else { continue };
-        // One `wait` covers the whole batch.
-        lookup.waiting_since = waiting_since;
-        let waited = lookup.wait(obstacle).await;
-        waiting_since = lookup.waiting_since;
+        pending.extend(released.into_iter().rev());
+        let Some((place, mut miss, blocker)) = first_blocked else { continue };
+        miss.search.deadline = deadline;
+        let waited = miss.wait_for(blocker).await;
+        deadline = miss.search.deadline;
         match waited {
             Waited::Answer(value) => {
                 resolved.answers.push((place, value));
                 continue;
             }
-            Waited::TooLong if lookup.sheds => return Err(lookup.shed()),
-            Waited::TooLong => is_overdue = true,
+            Waited::TooLong if miss.search.request.can_shed => return Err(miss.search.request.shed()),
+            Waited::TooLong => has_timed_out = true,
             Waited::TryAgain => {}
         }
-        pending.push((place, lookup));
+        pending.push((place, miss));
     }
     Ok(())
 }
 
-pub(super) fn finish_all(mut loads: Vec<(Box<Lookup>, Loaded)>) -> BoxFuture<'static, ()> {
+pub(crate) fn finish_all(mut loads: Vec<(Load, Loaded)>) -> BoxFuture<'static, ()> {
     Box::pin(async move {
         // Last key first: a batch that waits for the first of them then finds all the rest stored.
         while !loads.is_empty() {
             let chunk = loads.split_off(loads.len().saturating_sub(CHUNK));
             let stores: FuturesUnordered<_> =
-                chunk.into_iter().rev().map(|(lookup, loaded)| lookup.finish(loaded)).collect();
-            together(stores.count()).await;
+                chunk.into_iter().rev().map(|(load, loaded)| load.finish(loaded)).collect();
+            pipelined(stores.count()).await;
         }
     })
 }

@@ -1,7 +1,5 @@
-//! Keeping entries warm: warm-up, schedules and the reload queue, which all work through a [`Loader`],
-//! and the longer life of hot keys.
+//! Keeping entries warm: warm-up, schedules and the reload queue, which all work through a [`Loader`].
 
-mod hot;
 mod queue;
 mod schedule;
 mod warm;
@@ -15,10 +13,10 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 pub use self::warm::{Progress, WarmUp};
-use crate::context::{Context, Errand};
+use crate::context::{Context, LoaderCall};
 use crate::error::Error;
+use crate::inner::{Cache, Inner};
 use crate::key::check_name;
-use crate::state::{Cache, State};
 
 type Load<A> = Arc<dyn Fn(A) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
@@ -26,6 +24,19 @@ type Load<A> = Arc<dyn Fn(A) -> BoxFuture<'static, Result<(), String>> + Send + 
 ///
 /// The function decides the key and the options, as on any call. Called by a loader, it waits for
 /// other processes as if it had `sync = true`, and takes no backup for an answer.
+///
+/// ```
+/// #[cacheable_runtime::cacheable(key = "price:<id>")]
+/// async fn price(id: u64) -> std::io::Result<u32> {
+///     Ok(100)
+/// }
+///
+/// # async fn start(cache: cacheable_runtime::Cache) -> Result<(), cacheable_runtime::Error> {
+/// let report = cache.loader("prices", price)?.concurrency(16).warm(1..=10_000).await;
+/// println!("{:?}", report.progress);
+/// # Ok(())
+/// # }
+/// ```
 #[must_use]
 pub struct Loader<A> {
     cache: Cache,
@@ -94,23 +105,30 @@ impl<A: Send + 'static> Loader<A> {
     }
 }
 
+/// What a loader's call does if the entry is there.
+#[derive(Clone, Copy, PartialEq)]
+enum IfFresh {
+    Skip,
+    Reload,
+}
+
 impl<A> Runner<A> {
     /// Makes one call, and says whether it ran the body.
-    async fn call(&self, state: &Arc<State>, argument: A, is_forced: bool) -> Result<bool, String> {
-        let errand = Arc::new(Errand { is_forced, ..Errand::default() });
+    async fn call(&self, inner: &Arc<Inner>, argument: A, fresh: IfFresh) -> Result<bool, String> {
+        let loader_call = Arc::new(LoaderCall { is_refresh: fresh == IfFresh::Reload, ..LoaderCall::default() });
         let context = Context {
-            cache: Some(Cache { state: Arc::clone(state) }),
-            errand: Some(Arc::clone(&errand)),
+            cache: Some(Cache { inner: Arc::clone(inner) }),
+            loader_call: Some(Arc::clone(&loader_call)),
             ..Context::current()
         };
         let call = AssertUnwindSafe(context.around(async { (self.load)(argument).await }));
         call.catch_unwind().await.map_err(|_| "the loader panicked")??;
-        Ok(errand.has_loaded.load(Ordering::Relaxed))
+        Ok(loader_call.has_loaded.load(Ordering::Relaxed))
     }
 
     /// For work with nobody to report to, or to cancel it. After `max_hold` a load could store nothing anyway.
-    async fn call_and_log(&self, state: &Arc<State>, argument: A, is_forced: bool) {
-        let call = tokio::time::timeout(state.tuning.max_hold, self.call(state, argument, is_forced));
+    async fn call_and_log(&self, inner: &Arc<Inner>, argument: A, fresh: IfFresh) {
+        let call = tokio::time::timeout(inner.tuning.max_hold, self.call(inner, argument, fresh));
         if let Err(error) = call.await.unwrap_or_else(|_| Err("it took longer than `max_hold`".to_owned())) {
             tracing::warn!(loader = &*self.name, ?error, "a reload failed");
         }

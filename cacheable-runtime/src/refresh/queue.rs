@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 
-use super::{Loader, Runner};
-use crate::state::State;
+use super::{IfFresh, Loader, Runner};
+use crate::inner::Inner;
 
 /// A blocking read would need a connection of its own, so workers poll.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -19,12 +19,12 @@ impl<A: DeserializeOwned + Send + 'static> Loader<A> {
     /// takes it over.
     pub fn serve_queue(&self) {
         let runner = self.runner.clone();
-        self.cache.state.tasks.repeat(&self.cache.state, move |state| {
+        self.cache.inner.tasks.repeat(&self.cache.inner, move |inner| {
             let runner = runner.clone();
             async move {
-                if runner.work_off(&state).await == 0 {
+                if runner.handle_round(&inner).await == 0 {
                     let _ =
-                        tokio::time::timeout(POLL_INTERVAL, state.queues.named(&runner.name).posted.notified()).await;
+                        tokio::time::timeout(POLL_INTERVAL, inner.store.queue_signal(&runner.name).notified()).await;
                 }
                 Some(Duration::ZERO)
             }
@@ -34,23 +34,20 @@ impl<A: DeserializeOwned + Send + 'static> Loader<A> {
 
 impl<A: DeserializeOwned> Runner<A> {
     /// Handles one round of messages, and says how many there were.
-    async fn work_off(&self, state: &Arc<State>) -> usize {
-        let Some(redis) = &state.redis else {
-            let arguments = state.queues.named(&self.name).take(self.concurrency);
-            return join_all(arguments.iter().map(|argument| self.reload(state, argument))).await.len();
-        };
-        let messages = redis.take(&self.name, self.concurrency, state.tuning.lease).await.unwrap_or_default();
-        let handle = messages.into_iter().map(|message| async move {
-            self.reload(state, &message.argument).await;
-            // Even after a failure: the key rests, and then the next caller posts it again.
-            let _ = redis.acknowledge(&self.name, &message.id).await;
+    async fn handle_round(&self, inner: &Arc<Inner>) -> usize {
+        let taken =
+            inner.store.take_reloads(&self.name, self.concurrency, inner.tuning.queue_visibility_timeout()).await;
+        let handle = taken.unwrap_or_default().into_iter().map(|reload| async move {
+            self.reload(inner, &reload.argument).await;
+            // Even after a failure: the key cools down, and then the next caller posts it again.
+            let _ = inner.store.finish_reload(&self.name, &reload.id).await;
         });
         join_all(handle).await.len()
     }
 
-    async fn reload(&self, state: &Arc<State>, argument: &[u8]) {
+    async fn reload(&self, inner: &Arc<Inner>, argument: &[u8]) {
         match serde_json::from_slice(argument) {
-            Ok(argument) => self.call_and_log(state, argument, false).await,
+            Ok(argument) => self.call_and_log(inner, argument, IfFresh::Skip).await,
             Err(error) => {
                 tracing::warn!(loader = &*self.name, error = ?error.to_string(), "a queued argument is not of the loader's type")
             }

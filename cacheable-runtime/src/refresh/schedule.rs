@@ -8,9 +8,9 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, timeout};
 
-use super::Loader;
+use super::{IfFresh, Loader};
 use crate::policy::LONGEST;
-use crate::state::Job;
+use crate::store::Job;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -27,26 +27,30 @@ impl<A: Send + 'static> Loader<A> {
             format!("schedule:{}:{}", self.runner.name, self.schedules.fetch_add(1, Ordering::Relaxed)).into();
         let (runner, arguments, interval) =
             (self.runner.clone(), Arc::new(arguments), interval.clamp(SHORTEST_INTERVAL, LONGEST));
-        self.cache.state.tasks.repeat(&self.cache.state, move |state| {
+        self.cache.inner.tasks.repeat(&self.cache.inner, move |inner| {
             let (job, runner, arguments) = (Arc::clone(&job), runner.clone(), Arc::clone(&arguments));
             async move {
                 let started = Instant::now();
-                let lock = match state.bid_for(&job).await {
-                    Job::Ours(lock) => lock,
-                    Job::AskAgainIn(pause) => return Some(pause.min(interval).min(state.tuning.max_hold)),
-                };
+                let lock =
+                    match inner.store.try_lead(&job).await.unwrap_or(Job::AskAgainIn(inner.tuning.job_poll_interval()))
+                    {
+                        Job::Leader(lock) => lock,
+                        Job::AskAgainIn(pause) => return Some(pause.min(interval).min(inner.tuning.max_hold)),
+                    };
                 let listing = AssertUnwindSafe(async { arguments().await }).catch_unwind();
-                match timeout(state.tuning.max_hold, listing).await {
+                match timeout(inner.tuning.max_hold, listing).await {
                     Ok(Ok(arguments)) => {
-                        let reload = |argument| runner.call_and_log(&state, argument, true);
+                        let reload = |argument| runner.call_and_log(&inner, argument, IfFresh::Reload);
                         stream::iter(arguments).for_each_concurrent(runner.concurrency, reload).await;
                     }
                     Ok(Err(_)) => tracing::error!(loader = &*runner.name, "a schedule's list of arguments panicked"),
                     Err(_) => tracing::warn!(loader = &*runner.name, "a schedule's list took longer than `max_hold`"),
                 }
-                let rest = interval.saturating_sub(started.elapsed());
-                lock.into_iter().for_each(|lock| lock.rest(rest));
-                Some(rest)
+                let until_next = interval.saturating_sub(started.elapsed());
+                if let Some(lock) = lock {
+                    lock.cool_down(until_next);
+                }
+                Some(until_next)
             }
         });
     }

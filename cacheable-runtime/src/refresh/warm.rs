@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt, stream};
 
-use super::Loader;
+use super::{IfFresh, Loader};
 
 const MAX_REPORTED_FAILURES: usize = 100;
 
@@ -45,7 +45,7 @@ impl<A: Clone + Send + 'static> Loader<A> {
     /// As [`warm`](Self::warm), taking arguments only as fast as they are loaded.
     pub async fn warm_stream(&self, arguments: impl Stream<Item = A>) -> WarmUp<A> {
         let calls = arguments.map(|argument| async move {
-            (argument.clone(), self.runner.call(&self.cache.state, argument, false).await)
+            (argument.clone(), self.runner.call(&self.cache.inner, argument, IfFresh::Skip).await)
         });
         let mut outcomes = pin!(calls.buffer_unordered(self.runner.concurrency));
         let mut report = WarmUp { progress: Progress::default(), failures: Vec::new() };
@@ -60,7 +60,9 @@ impl<A: Clone + Send + 'static> Loader<A> {
                     }
                 }
             }
-            self.on_progress.as_ref().inspect(|hook| hook(report.progress));
+            if let Some(hook) = &self.on_progress {
+                hook(report.progress);
+            }
             tokio::task::consume_budget().await;
         }
         report

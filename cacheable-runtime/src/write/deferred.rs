@@ -1,16 +1,19 @@
-//! Holding changes back until a transaction has ended.
+//! Holding invalidations back until a transaction has ended.
 
 use futures_util::future::join_all;
 
-use crate::context::{Context, Postponed};
+use crate::context::{Context, InvalidationsByCache, Postponed};
+use crate::error::Error;
+use crate::inner::Cache;
+use crate::invalidator::Invalidation;
 
 /// If the future is dropped or panics, its commit may be on the way.
-struct Pending(Postponed);
+struct Transaction(Postponed);
 
-impl Drop for Pending {
+impl Drop for Transaction {
     fn drop(&mut self) {
-        for (cache, changes) in self.0.close() {
-            cache.state.deliver_in_doubt(changes);
+        for (cache, list) in self.0.close() {
+            cache.inner.invalidator.deliver_in_doubt(list);
         }
     }
 }
@@ -20,10 +23,21 @@ pub(crate) async fn deferred<F: Future>(future: F) -> F::Output {
     if context.deferred.as_ref().is_some_and(Postponed::is_open) {
         return future.await;
     }
-    let pending = Pending(Postponed::new());
-    let output = Context { deferred: Some(pending.0.clone()), ..context }.around(future).await;
-    // A failure is queued, counted and given to the hook. The transaction's own outcome stands.
-    join_all(pending.0.close().into_iter().map(|(cache, changes)| async move { cache.state.deliver(changes).await }))
-        .await;
+    let transaction = Transaction(Postponed::new());
+    let output = Context { deferred: Some(transaction.0.clone()), ..context }.around(future).await;
+    deliver_all(transaction.0.close()).await;
     output
+}
+
+/// Delivers the invalidations, or inside `deferred` leaves them for its end.
+pub(crate) async fn deliver_or_defer(cache: &Cache, mut list: Vec<Invalidation>) -> Result<(), Error> {
+    if let Some(deferred) = Context::current().deferred {
+        deferred.take_over(cache, &mut list);
+    }
+    cache.inner.invalidator.deliver(list).await
+}
+
+/// A failure is retried, counted and given to the hook. It is no error of the caller's.
+pub(super) async fn deliver_all(groups: InvalidationsByCache) {
+    join_all(groups.into_iter().map(|(cache, list)| async move { cache.inner.invalidator.deliver(list).await })).await;
 }

@@ -6,10 +6,10 @@ use tokio::runtime::Handle;
 use tracing::Instrument;
 
 use crate::context::Context;
-use crate::state::Cache;
+use crate::inner::Cache;
 
 /// Runs the write in a task on the caller's runtime, which its resources may need.
-pub(super) async fn detach<F>(cache: Option<Cache>, write: F) -> F::Output
+pub(crate) async fn detach<F>(cache: Option<Cache>, write: F) -> F::Output
 where
     F: Future<Output: Send> + Send + 'static,
 {
@@ -17,7 +17,7 @@ where
     let Ok(runtime) = Handle::try_current() else { return write.await };
     let write = Context::current().around(write).in_current_span();
     let task = match cache {
-        Some(cache) => runtime.spawn(cache.state.tasks.track_write(write)),
+        Some(cache) => runtime.spawn(cache.inner.tasks.track_write(write)),
         None => runtime.spawn(write),
     };
     match task.await.map_err(|error| error.try_into_panic()) {

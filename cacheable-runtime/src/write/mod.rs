@@ -1,45 +1,39 @@
 //! The write path.
 //!
 //! ```text
-//! admit known members -> a put takes the lock -> body -> admit -> store or evict
+//! admit known members -> a put takes the lock -> body -> admit -> a put stores -> evict
 //! ```
 //!
-//! `call` is the typed edge that generated code uses. `deliver` takes changes to the tiers, and `replay`
-//! takes those that failed there again.
+//! A write that does not get to its end, through an error, a panic or a drop, is handled by the `Drop` of [`Write`].
 
-mod call;
-mod deferred;
-mod deliver;
-mod detach;
-mod group;
-mod replay;
+pub(crate) mod deferred;
+pub(crate) mod detach;
 
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::BoxFuture;
 
-pub(crate) use self::deferred::deferred;
-use crate::backlog::Change;
-use crate::context::{ChangesByCache, Context, Held, Postponed, Target};
+use self::deferred::deliver_all;
+use crate::context::{Body, Context, InvalidationsByCache, Postponed, Target};
+use crate::entry::{Declared, EntrySpec, Loaded};
+use crate::inner::Cache;
+use crate::invalidator::Invalidation;
 use crate::key::{Key, text_of};
-use crate::local::{Claim, TagCells};
-use crate::observe::{Count, Site, Warning};
-use crate::redis::{Attempt, LockRequest, Removal};
-use crate::state::Cache;
-use crate::subject::{Grant, Loaded, Subject};
+use crate::metrics::{Count, Site, Warning};
+use crate::store::{Lock, LockAttempt, LockRequest, Removal, Writer};
 
 /// The most keys that the lists in one key or tag may stand for.
 pub(crate) const MAX_LIST_KEYS: usize = 1_000_000;
 pub(crate) const TOO_MANY_KEYS: &str = "its lists stand for over 1,000,000 keys";
 
-/// What a write does to the cache once its body has succeeded.
+/// What a write does to the cache once its body has succeeded. Generated code fills it in.
 pub struct Changes {
     site: &'static Site,
-    cache: Option<Cache>,
-    list: Vec<Change>,
-    /// The template of a change that is not known until the body has returned.
+    pub(crate) cache: Option<Cache>,
+    list: Vec<Invalidation>,
+    /// The template of a key or tag that is not known until the body has returned.
     awaited: Option<&'static str>,
     /// Another write attribute is below this one, and so around it.
     is_stacked: bool,
@@ -67,185 +61,163 @@ impl Changes {
         self.remove(Removal::Tag, tag);
     }
 
-    fn remove(&mut self, removal: Removal, key: Key) {
-        let keys = key.with_items(MAX_LIST_KEYS).unwrap_or_else(|| {
-            self.lose(&key, TOO_MANY_KEYS);
-            vec![key]
-        });
-        self.list.extend(keys.into_iter().map(|key| Change::Remove(removal, key)));
+    pub fn admit(&mut self, filter: &'static str, member: &dyn Display) {
+        self.list.extend(text_of(member).map(|member| Invalidation::Admit { filter: filter.to_owned(), member }));
     }
 
-    fn lose(&self, key: &dyn Display, reason: &str) {
+    /// Gives the entry that a put is to store. Its key is evicted unless that succeeds.
+    pub(crate) fn put(&mut self, declared: Declared<'_>) -> Option<EntrySpec> {
+        self.list.push(Invalidation::Remove(Removal::Evict, declared.key.clone()));
+        let inner = &self.cache.as_ref()?.inner;
+        EntrySpec::new(declared, inner.functions.of(self.site), &inner.tuning)
+    }
+
+    fn remove(&mut self, removal: Removal, key: Key) {
+        let keys = key.with_items(MAX_LIST_KEYS).unwrap_or_else(|| {
+            self.count_lost(&key, TOO_MANY_KEYS);
+            vec![key]
+        });
+        self.list.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, key)));
+    }
+
+    fn count_lost(&self, key: &dyn Display, reason: &str) {
         if let Some(cache) = &self.cache {
-            let function = cache.state.functions.of(self.site);
+            let function = cache.inner.functions.of(self.site);
             function.count(Count::LostEvictions);
             function.warn_once(Warning::LostEviction, key, &reason);
         }
     }
 
-    pub fn admit(&mut self, filter: &'static str, member: &dyn Display) {
-        self.list.extend(text_of(member).map(|member| Change::Admit { filter: filter.to_owned(), member }));
-    }
-
-    fn admits(&self) -> Vec<Change> {
-        self.list.iter().filter(|change| matches!(change, Change::Admit { .. })).cloned().collect()
+    fn admits(&self) -> Vec<Invalidation> {
+        self.list.iter().filter(|invalidation| invalidation.removal().is_none()).cloned().collect()
     }
 }
 
-/// A write whose body may run. Dropped before it has finished, it treats the outcome as unknown: a
-/// statement that failed or was cancelled can still commit.
-struct Write {
-    changes: Changes,
-    put: Option<(Subject, PutRight)>,
+/// A write whose body may run. If it is dropped before it has finished, its outcome is unknown: a statement that failed
+/// or was cancelled can still commit.
+pub(crate) struct Write {
+    pub changes: Changes,
+    put: Option<(EntrySpec, Lock)>,
     context: Context,
-    /// Collects the changes of the attributes that are stacked on this one, so that all are delivered as one.
+    /// Collects the invalidations of the attributes that are stacked on this one, so that all are delivered as one.
     own: Postponed,
 }
 
-enum PutRight {
-    Redis(Grant),
-    Local(Claim, TagCells),
-}
-
 impl Write {
-    fn begin(changes: Changes, put: Option<Subject>) -> BoxFuture<'static, Box<Self>> {
+    pub fn begin(changes: Changes, put: Option<EntrySpec>) -> BoxFuture<'static, Box<Self>> {
         Box::pin(async move {
             let context = Context::current();
-            let mut right = None;
+            let mut lock = None;
             if let Some(cache) = changes.cache.as_ref().filter(|_| context.deferred.is_none()) {
                 // A row is visible from its commit, which is before the admit that follows the body.
-                let _ = cache.state.deliver(changes.admits()).await;
-                if let Some(subject) = &put {
-                    right = take_key(subject).await;
+                let _ = cache.inner.invalidator.deliver(changes.admits()).await;
+                if let Some(spec) = &put
+                    && let Ok(LockAttempt::Granted(granted)) = cache.inner.store.lock(spec, LockRequest::Put).await
+                {
+                    lock = Some(granted);
                 }
             }
-            Box::new(Self { changes, put: put.zip(right), context, own: Postponed::new() })
+            Box::new(Self { changes, put: put.zip(lock), context, own: Postponed::new() })
         })
     }
 
+    /// The entry that this write will try to store.
+    pub fn put_spec(&self) -> Option<&EntrySpec> {
+        self.put.as_ref().map(|(spec, _)| spec)
+    }
+
     /// The body's own reads of the keys and tags that it changes go to the database.
-    fn context_of_body(&self) -> Context {
+    pub fn context_of_body(&self) -> Context {
         let removed = |wanted: Removal| {
-            let removals = self.changes.list.iter().filter_map(Change::removal);
+            let removals = self.changes.list.iter().filter_map(Invalidation::removal);
             removals.filter(|(removal, _)| *removal == wanted).map(|(_, key)| key.clone()).collect()
         };
-        let held = self.changes.cache.clone().map(|cache| {
-            Arc::new(Held {
+        let body = self.changes.cache.clone().map(|cache| {
+            Arc::new(Body {
                 cache,
                 keys: removed(Removal::Evict),
                 tags: removed(Removal::Tag),
                 is_load: self.put.is_some(),
                 has_used_backup: false.into(),
-                slot_of: None,
-                has_unlocked_slot: false,
-                outer: self.context.held.clone(),
+                permit_of: None,
+                has_unlocked_permit: false,
+                outer: self.context.body.clone(),
             })
         });
         Context {
-            held: held.or_else(|| self.context.held.clone()),
+            body: body.or_else(|| self.context.body.clone()),
             write: Some(self.own.clone()),
             ..self.context.clone()
         }
     }
 
-    /// The changes that are for this write to deliver, and not for one around it or for `deferred`.
-    fn take_changes(&mut self) -> ChangesByCache {
+    /// From here on, no key is waiting for the result.
+    pub fn body_returned(&mut self) {
+        self.changes.awaited = None;
+    }
+
+    /// The body has succeeded. A put has `loaded`.
+    pub fn finish(mut self: Box<Self>, loaded: Option<Loaded>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            if let (Some(cache), Some((spec, lock)), Some(loaded)) =
+                (self.changes.cache.clone(), self.put.take(), loaded)
+            {
+                let _ = cache.inner.invalidator.deliver(self.changes.admits()).await;
+                self.changes.list.retain(|invalidation| invalidation.removal().is_some());
+                if self.store(&cache, &spec, lock, &loaded).await {
+                    self.changes.list.clear();
+                }
+            }
+            deliver_all(self.take_invalidations()).await;
+        })
+    }
+
+    /// False if the put's key is still to be evicted.
+    async fn store(&self, cache: &Cache, spec: &EntrySpec, lock: Lock, loaded: &Loaded) -> bool {
+        let saved = lock.store(spec, loaded, Writer::Put).await;
+        cache.inner.near.invalidate(&spec.key, Removal::Evict);
+        let Ok(saved) = saved else { return false };
+        if let Some(reason) = &saved.refusal {
+            cache.inner.functions.of(self.changes.site).count_unstorable(&spec.key, reason);
+        }
+        // A put that stores nothing has evicted. But the key can be refilled from the other keys of the write, if there
+        // are any, so it goes again with them.
+        let is_alone = !self.changes.is_stacked && self.own.is_empty();
+        (saved.is_accepted && saved.ttls.is_some()) || is_alone
+    }
+
+    /// The invalidations that are for this write to deliver, and not for `deferred` or the attribute below.
+    fn take_invalidations(&mut self) -> InvalidationsByCache {
         if let Some(cache) = &self.changes.cache {
             self.own.take_over(cache, &mut self.changes.list);
         }
         let mut groups = self.own.close();
         let below = self.context.write.as_ref().filter(|_| self.changes.is_stacked);
-        for (cache, changes) in &mut groups {
+        for (cache, list) in &mut groups {
             for later in self.context.deferred.iter().chain(below) {
-                later.take_over(cache, changes);
+                later.take_over(cache, list);
             }
         }
         groups
-    }
-
-    fn finish(mut self: Box<Self>, loaded: Option<Loaded>) -> BoxFuture<'static, ()> {
-        Box::pin(async move {
-            if let Some(((subject, right), loaded)) = self.put.take().zip(loaded) {
-                let _ = subject.state().deliver(self.changes.admits()).await;
-                self.changes.list.retain(|change| !matches!(change, Change::Admit { .. }));
-                // A key that was left empty goes again with the other keys of the write, since it can be refilled from them.
-                let is_alone = !self.changes.is_stacked && self.own.is_empty();
-                let put = store(&subject, right, &loaded).await;
-                if put == Put::Stored || (put == Put::Evicted && is_alone) {
-                    self.changes.list.clear();
-                }
-            }
-            // A failure is queued, counted and given to the hook. It is not the caller's.
-            join_all(
-                self.take_changes()
-                    .into_iter()
-                    .map(|(cache, changes)| async move { cache.state.deliver(changes).await }),
-            )
-            .await;
-        })
     }
 }
 
 impl Drop for Write {
     fn drop(&mut self) {
         if let Some(template) = self.changes.awaited {
-            self.changes
-                .lose(&template, "the write was dropped or panicked before it had a result: add `detach = true`");
+            let reason = "the write was dropped or panicked before it had a result: add `detach = true`";
+            self.changes.count_lost(&template, reason);
         }
-        for (cache, changes) in self.take_changes() {
-            cache.state.deliver_in_doubt(changes.into_iter().map(sparing_backup).collect());
+        for (cache, list) in self.take_invalidations() {
+            cache.inner.invalidator.deliver_in_doubt(list.into_iter().map(sparing_backup).collect());
         }
     }
 }
 
 /// A write that failed is a sign of a database in trouble, which is what backups are for.
-fn sparing_backup(change: Change) -> Change {
-    match change {
-        Change::Remove(Removal::Evict, key) => Change::Remove(Removal::Expire, key),
+fn sparing_backup(invalidation: Invalidation) -> Invalidation {
+    match invalidation {
+        Invalidation::Remove(Removal::Evict, key) => Invalidation::Remove(Removal::Expire, key),
         other => other,
-    }
-}
-
-async fn take_key(subject: &Subject) -> Option<PutRight> {
-    let state = subject.state();
-    let Some(redis) = &state.redis else {
-        return Some(PutRight::Local(
-            state.local.seize(&subject.key, state.tuning.max_hold),
-            state.local.capture_tags(&subject.tags),
-        ));
-    };
-    match subject.lock(redis, LockRequest { seizes: true, ..LockRequest::default() }).await {
-        Ok((Attempt::Granted(lock), tokens)) => Some(PutRight::Redis(Grant { lock, tokens })),
-        _ => None,
-    }
-}
-
-/// What a put did to its key.
-#[derive(PartialEq)]
-enum Put {
-    Stored,
-    Evicted,
-    Nothing,
-}
-
-async fn store(subject: &Subject, right: PutRight, loaded: &Loaded) -> Put {
-    let (state, mut life) = (subject.state(), subject.life(loaded));
-    match (right, &state.redis) {
-        (PutRight::Local(claim, tags), _) => {
-            let entry = life.and_then(|life| subject.original(loaded, life, state.local.clock.now(), &tags));
-            let done = if entry.is_some() { Put::Stored } else { Put::Evicted };
-            if claim.replace(entry) { done } else { Put::Nothing }
-        }
-        (PutRight::Redis(grant), Some(redis)) => {
-            let outcome = subject.store(redis, grant, loaded, &mut life, true).await;
-            state.local.invalidate(&subject.key, false);
-            match outcome {
-                Ok(true) if life.is_some() => Put::Stored,
-                // If the lock was lost, the script has evicted.
-                Ok(_) => Put::Evicted,
-                Err(_) => Put::Nothing,
-            }
-        }
-        (PutRight::Redis(_), None) => Put::Nothing,
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use cacheable_suite::server::Server;
-use cacheable_suite::trace::zipf;
 use shop::database::SEEDED;
+use testkit::server::Server;
+use testkit::trace::zipf;
 
 use crate::instance::key;
 

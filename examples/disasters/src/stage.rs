@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use cacheable_suite::process::Process;
-use cacheable_suite::server::Server;
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 use reqwest::{Client, StatusCode};
 use shop::database::SEEDED;
+use testkit::process::Process;
+use testkit::server::Server;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout_at};

@@ -3,13 +3,13 @@
 use std::process::Command;
 
 use cacheable_runtime::Cache;
-use cacheable_suite::postgres::Postgres;
-use cacheable_suite::process::Process;
-use cacheable_suite::server::Server;
-use cacheable_suite::{PATIENCE, until};
 use reqwest::{Client, Method};
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use testkit::postgres::Postgres;
+use testkit::process::Process;
+use testkit::server::Server;
+use testkit::{PATIENCE, until};
 
 struct Shop {
     process: Process,

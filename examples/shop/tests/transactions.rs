@@ -1,10 +1,10 @@
 //! `deferred` around real PostgreSQL transactions, in memory, on one Redis and on a Cluster.
 
-use cacheable_suite::postgres::Postgres;
-use cacheable_suite::topology::{Kind, Topology};
 use futures_util::FutureExt;
 use shop::catalog::Catalog;
 use shop::database::Database;
+use testkit::postgres::Postgres;
+use testkit::topology::{Kind, Topology};
 use tokio::sync::oneshot;
 
 /// Reads as another request would: in a task of its own, outside any transaction.

@@ -1,0 +1,226 @@
+//! What a read or a put is about, and how its value becomes an entry and back. Nothing here does I/O.
+
+use std::time::Duration;
+
+use crate::codec::{
+    Candidate, Checks, Codec, Comparison, Encoded, Erased, Header, Limit, MAX_VALUE_BYTES, Stored, Survey, TagTokens,
+    ValueType,
+};
+use crate::error::BoxError;
+use crate::instance::Instance;
+use crate::key::{Key, distinct_tags};
+use crate::metrics::{Function, Warning};
+use crate::policy::{Policy, Ttls};
+use crate::random::nonce;
+use crate::table::{Entry, EntryType, TagCells};
+use crate::time::CoarseInstant;
+use crate::tuning::Tuning;
+
+const OTHER_INSTANCE: &str = "it was written for other type arguments of a generic `impl` or trait: put a constant such \
+    as `<T::NAME>` in the key, or write `ignore(Self)` if they cannot change the answer";
+
+/// What the attribute says of an entry. Generated code has this before it knows which cache it uses.
+#[derive(Clone, Copy)]
+pub(crate) struct Declared<'a> {
+    pub key: &'a Key,
+    pub tags: &'a [Key],
+    pub policy: &'a Policy,
+    pub value_type: &'static ValueType,
+    /// The function can answer `None`.
+    pub can_be_absent: bool,
+}
+
+/// The key, tags, options and type of one entry.
+pub(crate) struct EntrySpec {
+    pub key: Key,
+    /// With the items of their lists, each once.
+    pub tags: Vec<Key>,
+    pub policy: Policy,
+    pub value_type: &'static ValueType,
+    pub entry_type: EntryType,
+    pub instance: Option<Instance>,
+    pub codec: Codec,
+    default_ttl: Duration,
+    can_be_absent: bool,
+}
+
+/// What a body produced, and what the `ttl` and `unless` options made of it.
+pub(crate) struct Loaded {
+    /// An error if the value is past a limit that makes it unsafe even to clone.
+    pub value: Result<Option<(Survey, Erased)>, Limit>,
+    pub comparison: Comparison,
+    /// From a `ttl` expression.
+    pub ttl: Option<Duration>,
+    /// From a `ttl` closure.
+    pub ttl_of_value: Option<Duration>,
+    pub is_excluded: bool,
+    /// A call inside the body answered with a backup. Storing the result would make that stale value look new.
+    pub is_from_backup: bool,
+}
+
+impl Loaded {
+    pub fn stored(&self) -> Result<Stored, Limit> {
+        Ok(self.value.as_ref().map_err(|limit| *limit)?.as_ref().map(|(_, value)| Erased::clone(value)))
+    }
+}
+
+impl EntrySpec {
+    /// `None`, with a warning, if the call cannot be cached.
+    pub fn new(declared: Declared<'_>, function: &Function, tuning: &Tuning) -> Option<Self> {
+        let Declared { key, tags, policy, value_type, can_be_absent } = declared;
+        if key.is_broken() || tags.iter().any(Key::is_broken) {
+            function.warn_once(
+                Warning::BrokenKey,
+                key,
+                &"an argument's Display or Serialize failed, or it is too deep",
+            );
+            return None;
+        }
+        let Some(all_tags) = distinct_tags(tags) else {
+            function.count_unstorable(key, &"a list gives it over 255 tags");
+            return None;
+        };
+        Some(Self {
+            key: key.clone(),
+            tags: all_tags,
+            policy: *policy,
+            value_type,
+            entry_type: EntryType::new(value_type.id, policy.version, tags),
+            instance: policy.instance.and_then(|path| function.instance(path)),
+            codec: tuning.codec,
+            default_ttl: policy.ttl.unwrap_or(tuning.default_ttl),
+            can_be_absent,
+        })
+    }
+
+    /// Draws the entry's TTLs. `None` if the options say not to store the value, and an error if it cannot be stored.
+    pub fn ttls(&self, loaded: &Loaded) -> Result<Option<Ttls>, BoxError> {
+        let ttl = loaded.ttl.unwrap_or(self.default_ttl);
+        Ok(match (&loaded.value, loaded.ttl_of_value) {
+            _ if loaded.is_excluded || loaded.is_from_backup => None,
+            (Err(limit), _) => return Err((*limit).into()),
+            (Ok(None), _) => self.policy.ttls_of_absence(ttl),
+            _ if self.value_type.is_result() => {
+                return Err("the value is itself a `Result`, which could hold an error".into());
+            }
+            (_, Some(ttl)) => self.policy.ttls_within(ttl),
+            (_, None) => self.policy.ttls_of_value(ttl),
+        })
+    }
+
+    /// Whether the reader needs to know when an entry expires.
+    pub fn needs_expiry(&self) -> bool {
+        !(self.policy.local.is_zero() && self.policy.refresh_ahead.is_zero())
+    }
+
+    /// When an entry stops being a plain hit. A stored `None` is never refreshed early.
+    pub fn refresh_at(&self, value: &Stored, expires_at: CoarseInstant, ttl: Duration) -> CoarseInstant {
+        if value.is_some() { expires_at - self.policy.refresh_lead(ttl) } else { expires_at }
+    }
+
+    /// Checks a value that another call in this process has loaded.
+    pub fn check_value(
+        &self,
+        value: &Stored,
+        entry_type: EntryType,
+        instance: Option<u16>,
+    ) -> Result<(), &'static str> {
+        if entry_type != self.entry_type || (value.is_none() && !self.can_be_absent) {
+            return Err("it was written with another type, version or tags");
+        }
+        self.check_instance(instance)
+    }
+
+    pub fn check_decoded(&self, entry: &Entry) -> Result<(), BoxError> {
+        Ok(self.check_value(&entry.value, entry.entry_type, entry.instance.map(|writer| writer.id))?)
+    }
+
+    fn check_instance(&self, writer: Option<u16>) -> Result<(), &'static str> {
+        if self.instance.zip(writer).is_none_or(|(own, writer)| own.id == writer) {
+            Ok(())
+        } else {
+            Err(OTHER_INSTANCE)
+        }
+    }
+
+    /// `None` if one of its tags has been evicted. `tokens` are the tags' present ones, or `None` if any is gone.
+    pub fn decode_entry(&self, bytes: &[u8], tokens: Option<&TagTokens>) -> Result<Option<(Stored, Header)>, BoxError> {
+        let (header, payload) = Header::decode(bytes).ok_or("it is not an entry of a known format")?;
+        if header.version != self.policy.version {
+            return Err(format!("it has version {}", header.version).into());
+        }
+        if header.is_absent && !self.can_be_absent {
+            return Err("it was written with another type".into());
+        }
+        self.check_instance(header.checks().map(|checks| checks.instance).filter(|&id| id != 0))?;
+        if header.tag_tokens.len() != self.tags.len() {
+            return Err("it was written with other tags".into());
+        }
+        if tokens != Some(&header.tag_tokens) {
+            return Ok(None);
+        }
+        Ok(Some((self.value_type.decode_entry(&header, payload, self.policy.lossy)?, header)))
+    }
+
+    /// The server fills in the header's times.
+    pub fn encode_entry(&self, loaded: &Loaded, tokens: &TagTokens) -> Result<Vec<u8>, BoxError> {
+        let encoded = match loaded.value.as_ref().map_err(|limit| *limit)? {
+            Some((survey, value)) => Some(self.encode(value, *survey, loaded.comparison)?),
+            None => None,
+        };
+        let field_names = encoded.as_ref().and_then(|encoded| encoded.field_names);
+        let checks = Checks { field_names: field_names.unwrap_or(0), instance: self.instance.map_or(0, |own| own.id) };
+        let has_checks = field_names.is_some() || self.instance.is_some();
+        let header = Header {
+            encoding: encoded.as_ref().map_or(self.codec.into(), |encoded| encoded.encoding),
+            is_absent: encoded.is_none(),
+            version: self.policy.version,
+            fingerprint: (self.value_type.fingerprint)().hash,
+            write_id: if has_checks { checks.write_id(nonce()) } else { nonce() },
+            written_at: 0,
+            expires_at: 0,
+            tag_tokens: tokens.clone(),
+        };
+        Ok(header.encode(encoded.as_ref().map_or(&[], |encoded| &encoded.bytes)))
+    }
+
+    fn encode(&self, value: &Erased, survey: Survey, comparison: Comparison) -> Result<Encoded, BoxError> {
+        let candidate = Candidate { value, survey, comparison, is_lossy: self.policy.lossy };
+        self.value_type.encode_faithfully(&candidate, self.codec)
+    }
+
+    /// An entry for the memory store, which adds its times and tags.
+    pub fn decoded_entry(&self, loaded: &Loaded) -> Result<Entry, BoxError> {
+        let Some((survey, value)) = loaded.value.as_ref().map_err(|limit| *limit)? else {
+            return Ok(self.table_entry(None, 0));
+        };
+        let value = if cfg!(debug_assertions) {
+            // The value as Redis would give it back, so that tests in memory meet what production will.
+            self.encode(value, *survey, loaded.comparison)?.decoded
+        } else if survey.least_encoded_bytes > MAX_VALUE_BYTES {
+            return Err(Limit::Size.into());
+        } else {
+            Erased::clone(value)
+        };
+        Ok(self.table_entry(Some(value), survey.bytes))
+    }
+
+    /// An entry for the near cache, which adds its expiry and tags.
+    pub fn local_copy(&self, value: &Stored) -> Result<Entry, Limit> {
+        let survey = value.as_ref().map(|value| self.value_type.survey(&**value, self.codec)).transpose()?;
+        Ok(self.table_entry(value.clone(), survey.map_or(0, |survey| survey.bytes)))
+    }
+
+    fn table_entry(&self, value: Stored, bytes: usize) -> Entry {
+        Entry {
+            shortcut: value.as_ref().and_then(|value| (self.value_type.shortcut)(&**value)),
+            value,
+            entry_type: self.entry_type,
+            instance: self.instance,
+            fresh_until: CoarseInstant::PAST,
+            tags: TagCells::default(),
+            weight: u32::try_from(bytes).unwrap_or(u32::MAX),
+            lifetime: None,
+        }
+    }
+}

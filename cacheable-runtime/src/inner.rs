@@ -1,0 +1,113 @@
+//! What a cache is made of. Each component owns its data and knows nothing of this module.
+
+use std::sync::Arc;
+
+use foldhash::fast::SeedableRandomState;
+
+use crate::access::CallerLists;
+use crate::audit::Auditor;
+use crate::filter::{Filter, Filters};
+use crate::hot_keys::HotKeys;
+use crate::invalidator::Invalidator;
+use crate::limiter::LoadLimiter;
+use crate::metrics::Functions;
+use crate::monitor::{Monitor, TrafficSampler};
+use crate::near::NearCache;
+use crate::store::{MemoryStore, Store};
+use crate::table::Table;
+use crate::tasks::Tasks;
+use crate::tuning::Tuning;
+
+/// A handle to a cache. Clones are cheap and share everything.
+///
+/// Build one at start-up and [`install`](Self::install) it. Annotated functions then use it, and you keep the handle to
+/// evict by hand, to read [`stats`](Self::stats) and to [`shutdown`](Self::shutdown).
+///
+/// ```
+/// use cacheable_runtime::{Cache, key};
+///
+/// # #[tokio::main]
+/// # async fn main() -> Result<(), cacheable_runtime::Error> {
+/// let cache = Cache::builder().in_memory().build().await?; // or .redis("redis://127.0.0.1")
+/// cache.install()?;
+///
+/// let id = 7;
+/// cache.evict(key!("user:<id>")).await?;
+/// println!("hit rate: {}", cache.stats().hit_rate());
+/// cache.shutdown().await
+/// # }
+/// ```
+///
+/// Its background tasks run on the Tokio runtime that built it. They end on `shutdown`, or with the last handle.
+#[derive(Clone)]
+pub struct Cache {
+    pub(crate) inner: Arc<Inner>,
+}
+
+/// Aligned, so that counting references to it does not slow down its readers.
+#[repr(align(128))]
+pub(crate) struct Inner {
+    pub tuning: Tuning,
+    pub store: Store,
+    /// Where a local hit looks: the near cache's copies, or all entries of an in-memory cache.
+    pub local: Arc<Table>,
+    pub near: Arc<NearCache>,
+    pub invalidator: Arc<Invalidator>,
+    pub limiter: LoadLimiter,
+    pub filters: Arc<Filters>,
+    pub auditor: Auditor,
+    pub hot_keys: Arc<HotKeys>,
+    pub callers: Arc<CallerLists>,
+    pub functions: Functions,
+    pub sampler: TrafficSampler,
+    pub tasks: Tasks,
+}
+
+/// What the builder hands over.
+pub(crate) struct Parts {
+    pub tuning: Tuning,
+    /// `None` for an in-memory cache.
+    pub shared_store: Option<Store>,
+    pub filters: Vec<Filter>,
+    pub monitor: Option<Monitor>,
+    pub tasks: Tasks,
+    pub hasher: SeedableRandomState,
+}
+
+impl Cache {
+    pub(crate) fn from_parts(Parts { tuning, shared_store, filters, monitor, tasks, hasher }: Parts) -> Self {
+        let table = |capacity| Arc::new(Table::new(capacity, tuning.clock, hasher.clone()));
+        let local = table(tuning.local_capacity);
+        let (store, near_table) = match shared_store {
+            Some(store) => (store, Arc::clone(&local)),
+            // There is nothing to keep copies of, so the near cache gets no room.
+            None => (Store::Memory(Arc::new(MemoryStore::new(Arc::clone(&local), &tuning, None))), table(0)),
+        };
+        let near = Arc::new(NearCache::new(near_table, &tuning));
+        let filters = Arc::new(Filters::new(filters, &store));
+        let invalidator =
+            Arc::new(Invalidator::new(store.clone(), Arc::clone(&near), Arc::clone(&filters), &tuning, tasks.clone()));
+        let inner = Inner {
+            limiter: LoadLimiter::new(&tuning),
+            auditor: Auditor::new(tuning.audit_delay(), Arc::clone(&invalidator), tasks.clone()),
+            hot_keys: Arc::new(HotKeys::new(tuning.hot_rate, store.clone(), tasks.clone())),
+            callers: Arc::new(CallerLists::new(store.clone(), tasks.clone())),
+            functions: Functions::default(),
+            sampler: TrafficSampler::new(monitor),
+            tuning,
+            store,
+            local,
+            near,
+            invalidator,
+            filters,
+            tasks,
+        };
+        Self { inner: Arc::new(inner) }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.tasks.stop();
+    }
+}

@@ -1,0 +1,9 @@
+//! What generated code calls, in the order that it does. `docs/expansion.md` shows that code.
+//!
+//! These types know the function's return type. They erase it and hand over to `read` and `write`.
+
+mod batch;
+mod read;
+mod write;
+
+pub use self::read::{LocalResult, LookupResult};

@@ -1,0 +1,254 @@
+//! What `#[cacheable]` calls.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::codec::{Typed, Value};
+use crate::context::Target;
+use crate::entry::Declared;
+use crate::error::Overloaded;
+use crate::key::{Key, text_of};
+use crate::limiter::LimiterPermits;
+use crate::metrics::Site;
+use crate::policy::Policy;
+use crate::read::local_hit::{self, Reader};
+use crate::read::{self, Caller, LoadPermit, Outcome, Request};
+use crate::rules::{Rules, WithRules};
+use crate::shape::{Form, Shape};
+use crate::table::CompactKey;
+
+/// Method resolution finds its own methods if the value is an `Arc`, and otherwise those of [`AnyReader`].
+pub struct ArcReader<'a, F, T: 'static> {
+    any: AnyReader<'a, F, T>,
+    /// The fast path would only miss again. It is no `Cell`, since an option's `.await` can hold the reader.
+    has_tried_fast_path: AtomicBool,
+}
+
+pub struct AnyReader<'a, F, T: 'static> {
+    shape: Shape<F>,
+    reader: Reader<'a, T>,
+}
+
+#[doc(hidden)]
+pub enum LocalResult<Output, Call> {
+    Hit(Output),
+    Miss(Call),
+}
+
+/// A call that was no local hit. `Shed` is inhabited if the function has an `on_overload`.
+pub struct Call<F, T: 'static, Shed = Infallible> {
+    shape: Shape<F>,
+    typed: &'static Typed<T>,
+    options: MissOptions,
+    shed: PhantomData<Shed>,
+}
+
+#[doc(hidden)]
+pub enum LookupResult<Output, Permit, Shed> {
+    Answer(Output),
+    Load(Permit),
+    Shed(Shed),
+}
+
+/// The permit to run the body. It is empty if the call skips the cache.
+pub struct Permit<F> {
+    granted: Option<(Box<LoadPermit>, LimiterPermits)>,
+    shape: PhantomData<Shape<F>>,
+}
+
+/// Takes the options that only a miss needs. It has no request if the call skips the cache.
+pub struct MissOptions(pub(super) Option<Box<Request>>);
+
+pub trait Shedding: Sized {
+    fn shed(overloaded: Overloaded) -> Option<Self>;
+}
+
+impl Shedding for Infallible {
+    fn shed(_: Overloaded) -> Option<Self> {
+        None
+    }
+}
+
+impl Shedding for Overloaded {
+    fn shed(overloaded: Overloaded) -> Option<Self> {
+        Some(overloaded)
+    }
+}
+
+impl<F: Form> Shape<F> {
+    #[inline]
+    pub fn reader<'a>(self, site: &'static Site, policy: &'a Policy) -> ArcReader<'a, F, F::Value>
+    where
+        F::Value: Value,
+    {
+        let any = AnyReader { shape: self, reader: Reader { site, policy, typed: Typed::OF } };
+        ArcReader { any, has_tried_fast_path: AtomicBool::new(false) }
+    }
+}
+
+impl<'a, F: Form<Value = Arc<T>>, T: Send + Sync + 'static> ArcReader<'a, F, Arc<T>>
+where
+    Arc<T>: Value,
+{
+    /// A local hit on the key that is `head` and then `number`, before that key is written.
+    #[inline(always)]
+    pub fn by_number(&self, target: Target<'_>, head: &str, number: Option<u64>) -> Option<F::Output> {
+        let key = CompactKey::numbered(head, number?)?;
+        self.has_tried_fast_path.store(true, Ordering::Relaxed);
+        F::join(Some(local_hit::get_arc(target, self.with_shortcut(), || Some(key))?))
+    }
+
+    #[inline(always)]
+    pub fn begin(&self, target: Target<'_>, key: &Key, tags: &[Key]) -> LocalResult<F::Output, Call<F, Arc<T>>> {
+        if tags.is_empty()
+            && !key.is_broken()
+            && !self.has_tried_fast_path.load(Ordering::Relaxed)
+            && let Some(value) = local_hit::get_arc(target, self.with_shortcut(), || CompactKey::whole(key))
+            && let Some(output) = F::join(Some(value))
+        {
+            return LocalResult::Hit(output);
+        }
+        AnyReader { shape: self.any.shape, reader: self.with_shortcut() }.begin(target, key, tags)
+    }
+
+    #[inline(always)]
+    fn with_shortcut(&self) -> Reader<'a, Arc<T>> {
+        Reader { typed: Typed::WITH_SHORTCUT, ..self.any.reader }
+    }
+}
+
+impl<'a, F, T> Deref for ArcReader<'a, F, T> {
+    type Target = AnyReader<'a, F, T>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.any
+    }
+}
+
+impl<F: Form<Value = T>, T: Clone> AnyReader<'_, F, T> {
+    #[inline(always)]
+    pub fn by_number(&self, _: Target<'_>, _: &str, _: Option<u64>) -> Option<F::Output> {
+        None
+    }
+
+    #[inline(always)]
+    pub fn begin(&self, target: Target<'_>, key: &Key, tags: &[Key]) -> LocalResult<F::Output, Call<F, T>> {
+        let Reader { site, policy, typed } = self.reader;
+        match local_hit::get(target, self.reader, key, tags, F::join) {
+            Ok(output) => LocalResult::Hit(output),
+            Err(purpose) => {
+                let declared = Declared { key, tags, policy, value_type: &typed.erased, can_be_absent: F::IS_OPTIONAL };
+                let options = MissOptions(Request::new(target, site, declared, purpose));
+                LocalResult::Miss(Call { shape: self.shape, typed, options, shed: PhantomData })
+            }
+        }
+    }
+}
+
+impl MissOptions {
+    pub fn filter(&mut self, name: &'static str, member: &dyn Display) -> &mut Self {
+        if let Some(request) = &mut self.0 {
+            request.filter = text_of(member).map(|member| (name, member));
+        }
+        self
+    }
+
+    /// An argument that JSON cannot hold leaves the reload to the caller.
+    pub fn queue<A: Serialize + ?Sized>(&mut self, name: &'static str, argument: &A) -> &mut Self {
+        if let Some(request) = &mut self.0 {
+            request.queue = serde_json::to_vec(argument).ok().map(|argument| (name, argument));
+        }
+        self
+    }
+
+    pub(super) fn allow_shedding(&mut self) {
+        if let Some(request) = &mut self.0 {
+            request.can_shed = true;
+        }
+    }
+}
+
+impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
+    pub fn filter(mut self, name: &'static str, member: &dyn Display) -> Self {
+        self.options.filter(name, member);
+        self
+    }
+
+    pub fn queue<A: Serialize + ?Sized>(mut self, name: &'static str, argument: &A) -> Self {
+        self.options.queue(name, argument);
+        self
+    }
+
+    pub fn shedding(mut self) -> Call<F, T, Overloaded> {
+        self.options.allow_shedding();
+        Call { shape: self.shape, typed: self.typed, options: self.options, shed: PhantomData }
+    }
+
+    pub async fn lookup(self) -> LookupResult<F::Output, WithRules<Permit<F>, T>, Shed> {
+        let typed = self.typed;
+        let load = |granted| {
+            LookupResult::Load(WithRules { runner: Permit { granted, shape: PhantomData }, rules: Rules::new(typed) })
+        };
+        let Some(request) = self.options.0 else { return load(None) };
+        match read::read(request).await {
+            Outcome::Answer(value) => typed.output::<F>(value).map_or_else(|| load(None), LookupResult::Answer),
+            Outcome::Load(permit, room) => load(Some((permit, room))),
+            Outcome::Shed(overloaded) => Shed::shed(overloaded).map_or_else(|| load(None), LookupResult::Shed),
+        }
+    }
+}
+
+impl<F, T, Ttl, Unless> WithRules<Permit<F>, T, Ttl, Unless>
+where
+    F: Form<Value = T>,
+    Ttl: Fn(&T) -> Duration,
+    Unless: Fn(&T) -> bool,
+{
+    pub fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> impl Future<Output = F::Output> {
+        self.run(body, Caller::Waits)
+    }
+
+    async fn run<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>, caller: Caller) -> F::Output {
+        match self.runner.granted {
+            Some((permit, room)) => read::load::<F>(permit.begin(caller), room, body, self.rules).await,
+            None => body.await,
+        }
+    }
+
+    /// Answers with the stale value and reloads in a task. Without a stale value, it loads in the call.
+    pub fn load_or_spawn<Body>(mut self, body: Body) -> impl Future<Output = F::Output>
+    where
+        Body: Future<Output = F::Output> + Send + 'static,
+        F: 'static,
+        F::Success: Send,
+        Ttl: Send + 'static,
+        Unless: Send + 'static,
+    {
+        let mut body = Box::pin(body);
+        async move {
+            let typed = self.rules.typed;
+            if let Some((permit, _)) = &mut self.runner.granted
+                && let Some(output) = permit.search.serve_stale().and_then(|stale| typed.output::<F>(stale))
+            {
+                permit.leave_enclosing_bodies();
+                let inner = permit.search.request.inner();
+                if let Some(turn) = inner.limiter.try_acquire_background() {
+                    inner.tasks.clone().spawn_reload(async move {
+                        drop(self.run(body.as_mut(), Caller::IsAnswered).await);
+                        drop(turn);
+                    });
+                }
+                return output;
+            }
+            self.run(body.as_mut(), Caller::Waits).await
+        }
+    }
+}

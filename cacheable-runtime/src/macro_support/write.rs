@@ -1,0 +1,116 @@
+//! What `#[cache_put]` and `#[cache_evict]` call.
+
+use std::marker::PhantomData;
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use crate::codec::{Typed, Value};
+use crate::entry::{Declared, EntrySpec, Loaded};
+use crate::key::Key;
+use crate::policy::Policy;
+use crate::rules::{Rules, WithRules};
+use crate::shape::{Form, Shape};
+use crate::write::detach::detach;
+use crate::write::{Changes, Write};
+
+pub struct Put<F> {
+    policy: &'static Policy,
+    key: Key,
+    tags: Vec<Key>,
+    shape: PhantomData<Shape<F>>,
+}
+
+impl<F: Form> Shape<F> {
+    pub fn put(self, policy: &'static Policy, key: Key, tags: &[Key]) -> WithRules<Put<F>, F::Value>
+    where
+        F::Value: Value,
+    {
+        WithRules { runner: Put { policy, key, tags: tags.to_vec(), shape: PhantomData }, rules: Rules::new(Typed::OF) }
+    }
+
+    /// Runs an evicting body. `with_result` adds the changes that depend on its value.
+    pub fn write<Body: Future<Output = F::Output>>(
+        self,
+        changes: Changes,
+        body: Pin<&mut Body>,
+        with_result: impl FnOnce(&F::Value, &mut Changes),
+    ) -> impl Future<Output = F::Output> {
+        run::<F, Body>(changes, None, body, with_result, |_, _, _| None)
+    }
+
+    pub fn write_detached(
+        self,
+        changes: Changes,
+        body: impl Future<Output = F::Output> + Send + 'static,
+        with_result: impl FnOnce(&F::Value, &mut Changes) + Send + 'static,
+    ) -> impl Future<Output = F::Output>
+    where
+        F: Form<Output: Send, Success: Send> + 'static,
+    {
+        detach(changes.cache.clone(), async move { self.write(changes, pin!(body), with_result).await })
+    }
+}
+
+impl<F, T, Ttl, Unless> WithRules<Put<F>, T, Ttl, Unless>
+where
+    F: Form<Value = T>,
+    Ttl: Fn(&T) -> Duration,
+    Unless: Fn(&T) -> bool,
+{
+    pub fn write<Body: Future<Output = F::Output>>(
+        self,
+        mut changes: Changes,
+        body: Pin<&mut Body>,
+        with_result: impl FnOnce(&T, &mut Changes),
+    ) -> impl Future<Output = F::Output> {
+        let Self { runner: Put { policy, key, tags, .. }, rules } = self;
+        let value_type = &rules.typed.erased;
+        let spec = changes.put(Declared { key: &key, tags: &tags, policy, value_type, can_be_absent: F::IS_OPTIONAL });
+        run::<F, Body>(changes, spec, body, with_result, move |spec, value, is_from_backup| {
+            Some(rules.apply(spec, value, is_from_backup))
+        })
+    }
+
+    pub fn write_detached(
+        self,
+        changes: Changes,
+        body: impl Future<Output = F::Output> + Send + 'static,
+        with_result: impl FnOnce(&T, &mut Changes) + Send + 'static,
+    ) -> impl Future<Output = F::Output>
+    where
+        F: Form<Output: Send, Success: Send> + 'static,
+        Ttl: Send + 'static,
+        Unless: Send + 'static,
+    {
+        detach(changes.cache.clone(), async move { self.write(changes, pin!(body), with_result).await })
+    }
+}
+
+fn run<F: Form, Body: Future<Output = F::Output>>(
+    changes: Changes,
+    put: Option<EntrySpec>,
+    body: Pin<&mut Body>,
+    with_result: impl FnOnce(&F::Value, &mut Changes),
+    to_store: impl FnOnce(&EntrySpec, Option<&F::Value>, bool) -> Option<Loaded>,
+) -> impl Future<Output = F::Output> {
+    let begin = Write::begin(changes, put);
+    async move {
+        let mut write = begin.await;
+        let context = write.context_of_body();
+        let success = match F::split(context.clone().around(body).await) {
+            Ok(success) => success,
+            Err(error) => {
+                // Dropping the write expires its keys, since the statement may commit all the same.
+                write.body_returned();
+                return error;
+            }
+        };
+        write.body_returned();
+        if let Some(value) = F::value(&success) {
+            with_result(value, &mut write.changes);
+        }
+        let loaded = write.put_spec().and_then(|spec| to_store(spec, F::value(&success), context.has_used_backup()));
+        write.finish(loaded).await;
+        F::wrap(success)
+    }
+}

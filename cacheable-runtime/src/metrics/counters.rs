@@ -1,0 +1,217 @@
+//! What a cache keeps for each annotated function.
+
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use thread_local::ThreadLocal;
+
+use crate::instance::{Instance, InstancePath};
+
+const FIRST_BLOCK: usize = 256;
+
+/// An annotated function's identity.
+pub struct Site {
+    name: fn() -> &'static str,
+    max_loads: Option<u32>,
+    /// Its place in every cache's table, plus one. Zero until it is first called.
+    number: AtomicUsize,
+}
+
+/// The path of the function around a closure, which no macro can know inside an `impl`.
+pub fn name_of<Closure>(_: Closure) -> &'static str {
+    let path = std::any::type_name::<Closure>();
+    let function = path.rsplit_once("::SITE").map_or(path, |(function, _)| function);
+    function.trim_end_matches("::{{closure}}")
+}
+
+#[doc(hidden)]
+impl Site {
+    pub const fn new(name: fn() -> &'static str) -> Self {
+        Self { name, max_loads: None, number: AtomicUsize::new(0) }
+    }
+
+    pub const fn max_loads(mut self, limit: u32) -> Self {
+        self.max_loads = Some(limit);
+        self
+    }
+
+    pub(crate) fn load_limit(&self) -> Option<usize> {
+        self.max_loads.map(|limit| limit as usize)
+    }
+
+    #[inline]
+    fn index(&self) -> usize {
+        self.number.load(Ordering::Relaxed).checked_sub(1).unwrap_or_else(|| self.take_index())
+    }
+
+    #[cold]
+    fn take_index(&self) -> usize {
+        static SITES: AtomicUsize = AtomicUsize::new(0);
+        let number = SITES.fetch_add(1, Ordering::Relaxed) + 1;
+        self.number
+            .compare_exchange(0, number, Ordering::Relaxed, Ordering::Relaxed)
+            .map_or_else(|taken| taken, |_| number)
+            - 1
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Count {
+    /// A hit and a local hit in one write.
+    InstantHits,
+    Hits,
+    Local,
+    Shared,
+    Stale,
+    Misses,
+    Filtered,
+    Shed,
+    Loads,
+    Errors,
+    Unlocked,
+    Unreadable,
+    Unstorable,
+    LostEvictions,
+    Audits,
+    Mismatches,
+}
+
+const COUNTS: usize = Count::Mismatches as usize + 1;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Warning {
+    BrokenKey,
+    Unreadable,
+    Unstorable,
+    NoLocalCopy,
+    LostEviction,
+}
+
+pub(crate) struct Function {
+    pub name: &'static str,
+    /// Each thread has its own, so that counting takes no lock and bounces no cache line.
+    counts: ThreadLocal<ThreadCounts>,
+    has_warned: [AtomicBool; Warning::LostEviction as usize + 1],
+    /// Whether it is in a generic `impl`, or is a trait's default.
+    is_generic: OnceLock<bool>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct ThreadCounts([AtomicU64; COUNTS]);
+
+impl Function {
+    #[inline(always)]
+    pub fn count(&self, count: Count) {
+        self.counter(count)();
+    }
+
+    /// Counts one when it is called, which must be on this thread.
+    #[inline(always)]
+    pub fn counter(&self, count: Count) -> impl FnOnce() {
+        let counter = &self.counts.get().unwrap_or_else(|| self.first_counts()).0[count as usize];
+        let next = counter.load(Ordering::Relaxed) + 1;
+        move || counter.store(next, Ordering::Relaxed)
+    }
+
+    #[cold]
+    fn first_counts(&self) -> &ThreadCounts {
+        self.counts.get_or_default()
+    }
+
+    pub(super) fn total(&self, count: Count) -> u64 {
+        self.counts.iter().map(|counts| counts.0[count as usize].load(Ordering::Relaxed)).sum()
+    }
+
+    pub fn instance(&self, path: InstancePath) -> Option<Instance> {
+        let instance = || Instance::of(self.name, path);
+        self.is_generic.get_or_init(|| instance().is_some()).then(instance)?
+    }
+
+    pub fn count_unstorable(&self, key: &dyn Display, reason: &dyn Display) {
+        self.count(Count::Unstorable);
+        self.warn_once(Warning::Unstorable, key, reason);
+    }
+
+    pub fn warn_once(&self, warning: Warning, key: &dyn Display, reason: &dyn Display) {
+        if self.has_warned[warning as usize].swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let what = match warning {
+            Warning::BrokenKey => "a key could not be built, so the call was not cached",
+            Warning::Unreadable => "an entry could not be read, so it is a miss",
+            Warning::Unstorable => "a value could not be stored, so it was only returned",
+            Warning::NoLocalCopy => "a value is too large for a local copy, so its hits go to Redis",
+            Warning::LostEviction => "an eviction was lost, so an old value may stay until it expires",
+        };
+        // A decoder's message can quote what was stored.
+        let reason: String = reason.to_string().chars().take(400).collect();
+        tracing::warn!(function = self.name, %key, ?reason, "{what}");
+    }
+
+    pub fn time_load(&self, time: Duration) {
+        self.record("cacheable_load_seconds", time);
+    }
+
+    pub fn time_wait(&self, time: Duration) {
+        self.record("cacheable_wait_seconds", time);
+    }
+
+    #[cfg(not(feature = "metrics"))]
+    fn record(&self, _: &'static str, _: Duration) {}
+
+    #[cfg(feature = "metrics")]
+    fn record(&self, histogram: &'static str, time: Duration) {
+        metrics::histogram!(histogram, "function" => self.name).record(time);
+    }
+}
+
+type Cell = OnceLock<Arc<Function>>;
+
+/// A table by [`Site`] that is read without a lock. It grows by blocks that double in size.
+pub(crate) struct Functions {
+    /// In place, which spares most programs' hits a step.
+    first: [Cell; FIRST_BLOCK],
+    later: [OnceLock<Box<[Cell]>>; 32],
+}
+
+impl Default for Functions {
+    fn default() -> Self {
+        Self { first: [const { Cell::new() }; FIRST_BLOCK], later: Default::default() }
+    }
+}
+
+impl Functions {
+    #[inline(always)]
+    pub fn of(&self, site: &'static Site) -> &Arc<Function> {
+        match self.first.get(site.number.load(Ordering::Relaxed).wrapping_sub(1)).and_then(Cell::get) {
+            Some(function) => function,
+            None => self.find_or_add(site),
+        }
+    }
+
+    #[cold]
+    fn find_or_add(&self, site: &'static Site) -> &Arc<Function> {
+        let index = site.index();
+        let cell = self.first.get(index).unwrap_or_else(|| {
+            let size = 1 << index.ilog2();
+            let block = &self.later[(index.ilog2() - FIRST_BLOCK.ilog2()) as usize % self.later.len()];
+            &block.get_or_init(|| (0..size).map(|_| Cell::new()).collect())[index - size]
+        });
+        cell.get_or_init(|| {
+            Arc::new(Function {
+                name: (site.name)(),
+                counts: ThreadLocal::new(),
+                has_warned: Default::default(),
+                is_generic: OnceLock::new(),
+            })
+        })
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Function> {
+        let cells = self.first.iter().chain(self.later.iter().filter_map(OnceLock::get).flatten());
+        cells.filter_map(|cell| cell.get().map(AsRef::as_ref))
+    }
+}

@@ -1,0 +1,118 @@
+//! What this process holds of a shared store: local copies, the entries of degraded mode, and loads under way. Every
+//! invalidation passes through here, from this process or from another.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use crate::codec::Stored;
+use crate::entry::EntrySpec;
+use crate::error::BoxError;
+use crate::key::Key;
+use crate::single_flight::SingleFlight;
+use crate::store::{Listener, MemoryStore, Removal, Store};
+use crate::table::{Entry, Table, TagCells};
+use crate::time::{CoarseInstant, SeqNo, Sequence};
+use crate::tuning::Tuning;
+
+/// How long a value lives in degraded mode, where other processes' evictions cannot reach it.
+pub(crate) const DEGRADED_TTL: Duration = Duration::from_secs(1).saturating_sub(CoarseInstant::LAG);
+const STRIPES: usize = 4096;
+
+pub(crate) struct NearCache {
+    table: Arc<Table>,
+    degraded: Arc<MemoryStore>,
+    /// The same, behind the storage interface.
+    pub degraded_store: Store,
+    /// When a key of each stripe was last invalidated. Sharing a stripe can only cost a copy.
+    invalidated_at: Box<[AtomicU64]>,
+    cleared_at: AtomicU64,
+    /// Orders this process's reads, loads and invalidations.
+    pub sequence: Sequence,
+    pub flights: Arc<SingleFlight>,
+}
+
+/// What must still hold for a value to be kept as a copy.
+#[derive(Clone, Copy)]
+pub(crate) struct CopyGuard<'a> {
+    /// The value was current then, so the key must not have been invalidated since.
+    pub current_at: SeqNo,
+    /// Captured before that.
+    pub tags: &'a TagCells,
+}
+
+impl NearCache {
+    pub fn new(table: Arc<Table>, tuning: &Tuning) -> Self {
+        let degraded = Arc::new(MemoryStore::new(Arc::clone(&table), tuning, Some(DEGRADED_TTL)));
+        Self {
+            degraded_store: Store::Memory(Arc::clone(&degraded)),
+            degraded,
+            table,
+            invalidated_at: (0..STRIPES).map(|_| AtomicU64::new(0)).collect(),
+            cleared_at: AtomicU64::new(0),
+            sequence: Sequence::default(),
+            flights: Arc::new(SingleFlight::new(tuning)),
+        }
+    }
+
+    pub fn capture_tags(&self, tags: &[Key]) -> TagCells {
+        self.table.capture_tags(tags)
+    }
+
+    /// Keeps a copy until `fresh_until`, or for the entry's `local` time if that is shorter.
+    pub fn keep_copy(
+        &self,
+        spec: &EntrySpec,
+        value: &Stored,
+        fresh_until: CoarseInstant,
+        guard: CopyGuard<'_>,
+    ) -> Result<(), BoxError> {
+        let fresh_until = fresh_until.min(self.table.now() + spec.policy.local - CoarseInstant::LAG);
+        let copy = Entry { fresh_until, tags: guard.tags.clone(), ..spec.local_copy(value)? };
+        self.table.check_room(&spec.key, spec.tags.len(), &copy)?;
+        let is_before = |event: &AtomicU64| SeqNo(event.load(Ordering::SeqCst)) <= guard.current_at;
+        self.table.insert_if(&spec.key, copy, || is_before(self.stripe(&spec.key)) && is_before(&self.cleared_at));
+        Ok(())
+    }
+
+    /// Leaves no way for a later call to get what this process holds for the key or tag.
+    ///
+    /// Call it after the store has acted, so that it also voids the copies of reads that ran ahead of that.
+    pub fn invalidate(&self, key: &Key, removal: Removal) {
+        if removal == Removal::Tag {
+            return self.table.evict_tag(key);
+        }
+        self.stripe(key).fetch_max(self.sequence.next().0, Ordering::SeqCst);
+        // In this order: a flight that starts in between must not find the old entry.
+        self.degraded.remove(key, Removal::Evict);
+        self.flights.detach(key);
+    }
+
+    pub fn clear(&self) {
+        self.cleared_at.fetch_max(self.sequence.next().0, Ordering::SeqCst);
+        self.degraded.clear();
+        self.flights.detach_all();
+    }
+
+    fn stripe(&self, key: &Key) -> &AtomicU64 {
+        &self.invalidated_at[(self.table.hash(key) >> 8) as usize % STRIPES]
+    }
+}
+
+impl Listener for NearCache {
+    fn evicted(&self, key: &Key) {
+        self.invalidate(key, Removal::Evict);
+    }
+
+    fn tag_evicted(&self, tag: &Key) {
+        self.invalidate(tag, Removal::Tag);
+    }
+
+    fn cleared(&self) {
+        self.clear();
+    }
+
+    fn coherent_until(&self, until: CoarseInstant) {
+        self.table.coherent_until.set(until);
+    }
+}

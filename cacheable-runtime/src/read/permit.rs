@@ -1,0 +1,248 @@
+//! The call that runs the body: what it holds meanwhile, and where its result goes.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+use tracing::Span;
+
+use super::search::{Mode, Search, Stale};
+use crate::codec::Stored;
+use crate::context::{Body, Context};
+use crate::entry::{EntrySpec, Loaded};
+use crate::inner::Cache;
+use crate::limiter::{GaveUp, LimiterPermits, Needs, WhenFull};
+use crate::metrics::Count;
+use crate::near::DEGRADED_TTL;
+use crate::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
+use crate::store::{Lock, Writer};
+use crate::time::{CoarseInstant, SeqNo};
+
+/// After a reload fails, the stale value is served for this long before the next try.
+const RETRY_COOLDOWN: Duration = Duration::from_secs(1);
+
+/// What other calls wait for. Dropping it frees both, which is how a cancelled call gets out of their way.
+#[derive(Default)]
+pub(super) struct Ownership {
+    /// Only its holder may store the result.
+    pub lock: Option<Lock>,
+    pub leader: Option<Leader>,
+}
+
+impl Ownership {
+    /// Hands a result to the followers. The lock is freed first, or the next leader would find it held.
+    pub fn complete(&mut self, result: impl Into<FlightResult>) {
+        self.lock = None;
+        if let Some(leader) = self.leader.take() {
+            leader.complete(result.into());
+        }
+    }
+}
+
+impl Drop for Ownership {
+    fn drop(&mut self) {
+        self.complete(FlightResult::Abandoned);
+    }
+}
+
+/// A call that is to run the body.
+pub(crate) struct LoadPermit {
+    pub(super) owned: Ownership,
+    pub search: Search,
+    /// It loads because waiting or the store failed. `max_unlocked_loads` limits such loads.
+    pub(super) is_unlocked: bool,
+}
+
+/// Whether the caller waits for the body.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Caller {
+    Waits,
+    /// With `background`, it has got the stale value.
+    IsAnswered,
+}
+
+/// A call whose body is running.
+pub(crate) struct Load {
+    permit: Box<LoadPermit>,
+    /// The result is at least as new as this.
+    began: SeqNo,
+    began_at: CoarseInstant,
+    started: Instant,
+}
+
+impl LoadPermit {
+    pub(super) fn for_audit(search: Search) -> Box<Self> {
+        Box::new(Self { owned: Ownership::default(), is_unlocked: search.mode != Mode::Normal, search })
+    }
+
+    /// Gets the limiter's permits for one body, which loads all of these.
+    pub(super) fn wait_for_room(all: &mut [Box<Self>]) -> BoxFuture<'_, Result<LimiterPermits, GaveUp>> {
+        Box::pin(async move {
+            let is_unlocked = all.iter().any(|permit| permit.is_unlocked);
+            let has_stale = all.iter().all(|permit| permit.search.can_serve_stale());
+            let Some(search) = all.first_mut().map(|first| &mut first.search) else {
+                return Ok(LimiterPermits::default());
+            };
+            let deadline = search.start_deadline();
+            let request = &search.request;
+            let is_inside = |test: &dyn Fn(&Body) -> bool| request.context.is_inside(request.inner(), test);
+            // A body does not queue for a kind of permit that a body around it holds.
+            let has_own_permit = is_inside(&|body| body.permit_of.is_some_and(|site| std::ptr::eq(site, request.site)));
+            let needs = Needs {
+                function: (!has_own_permit).then_some(request.site),
+                unlocked: is_unlocked && !is_inside(&|body| body.has_unlocked_permit),
+            };
+            let when_full = if has_stale {
+                WhenFull::GiveUp
+            } else if request.can_shed {
+                WhenFull::GiveUpAt(deadline)
+            } else if is_inside(&|body| body.has_unlocked_permit || body.permit_of.is_some()) {
+                WhenFull::GoAheadAt(deadline)
+            } else {
+                WhenFull::Wait
+            };
+            request.inner().limiter.acquire(needs, when_full).await
+        })
+    }
+
+    /// For a load in a task, which outlives the bodies around this call and so holds nothing of theirs.
+    pub fn leave_enclosing_bodies(&mut self) {
+        self.search.request.context.body = None;
+    }
+
+    /// Call it just before the body starts.
+    pub fn begin(self: Box<Self>, caller: Caller) -> Load {
+        let request = &self.search.request;
+        if let Some(call) = &request.context.loader_call {
+            call.has_loaded.store(true, Ordering::Relaxed);
+        }
+        match self.search.stale {
+            _ if caller == Caller::IsAnswered => {}
+            Some(Stale::Audited(..)) => request.count_hit(None),
+            _ => request.count_miss(Count::Misses),
+        }
+        let inner = request.inner();
+        Load { began: inner.near.sequence.next(), began_at: inner.local.now(), started: Instant::now(), permit: self }
+    }
+}
+
+impl Load {
+    pub fn spec(&self) -> &EntrySpec {
+        &self.permit.search.request.spec
+    }
+
+    /// Counts one run of the body that loads all of these, and gives its context and tracing span.
+    pub fn enter(all: &[Self], room: &LimiterPermits) -> (Context, Span) {
+        let Some(first) = all.first() else { return (Context::current(), Span::none()) };
+        let request = &first.permit.search.request;
+        request.function().count(Count::Loads);
+        if all.iter().any(|load| load.permit.is_unlocked) {
+            request.function().count(Count::Unlocked);
+        }
+        let body = Body {
+            cache: Cache::clone(&request.cache),
+            keys: all.iter().map(|load| load.spec().key.clone()).collect(),
+            tags: Default::default(),
+            is_load: true,
+            has_used_backup: false.into(),
+            permit_of: room.function.as_ref().map(|_| request.site),
+            has_unlocked_permit: room.unlocked.is_some(),
+            outer: request.context.body.clone(),
+        };
+        let span = tracing::debug_span!("cache.load", function = request.function().name, key = %request.spec.key);
+        (Context { body: Some(Arc::new(body)), loader_call: None, ..request.context.clone() }, span)
+    }
+
+    pub fn record_time(&self) {
+        self.permit.search.request.function().time_load(self.started.elapsed());
+    }
+
+    pub fn count_error(&self) {
+        self.permit.search.request.function().count(Count::Errors);
+        self.record_time();
+    }
+
+    /// The body has succeeded. Stores its result and shares it with the followers.
+    pub fn finish(mut self, loaded: Loaded) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let value = match loaded.stored() {
+                Ok(value) => value,
+                Err(limit) => return self.refuse(&limit),
+            };
+            let search = &self.permit.search;
+            let request = &search.request;
+            if value.is_none() && !request.purpose.is_for_loader() {
+                request.inner().sampler.saw_absence(request.context.caller.as_deref());
+            }
+            if let Some(Stale::Audited(cached, id)) = &search.stale {
+                if !loaded.is_from_backup {
+                    request.inner().auditor.compare(request.function(), &request.spec, id, cached, &value);
+                }
+                return;
+            }
+            // A result that was built from a backup leaves this entry's own backup alone.
+            let current_at = match self.permit.owned.lock.take().filter(|_| !loaded.is_from_backup) {
+                Some(lock) => self.store(lock, &loaded, &value).await,
+                None => self.began,
+            };
+            let validity = Validity { current_at, degraded_until: self.began_at + DEGRADED_TTL };
+            let answer = self.permit.search.shared_answer(&value, validity);
+            self.permit.owned.complete(SharedAnswer { is_from_backup: loaded.is_from_backup, ..answer });
+        })
+    }
+
+    /// Gives the latest point at which the value is known to have been current.
+    async fn store(&self, lock: Lock, loaded: &Loaded, value: &Stored) -> SeqNo {
+        let search = &self.permit.search;
+        let (inner, spec) = (search.request.inner(), self.spec());
+        let sent = inner.near.sequence.next();
+        let sent_at = inner.local.now();
+        let Ok(saved) = lock.store(spec, loaded, Writer::Load { began_at: self.began_at }).await else {
+            return self.began;
+        };
+        if let Some(reason) = saved.refusal {
+            search.request.function().count_unstorable(&spec.key, &reason);
+        }
+        if !saved.is_accepted || search.mode != Mode::Normal {
+            return self.began;
+        }
+        if let Some(ttls) = saved.ttls {
+            let expires_at = sent_at + ttls.value - CoarseInstant::LAG;
+            search.keep_copy(value, spec.refresh_at(value, expires_at, ttls.value), self.began);
+        }
+        // No eviction reached the store between the lock and now. But this process may have evicted a tag that the
+        // store has not confirmed yet.
+        if search.local_tags.are_alive() { sent } else { self.began }
+    }
+
+    /// The body has failed. Gives the stale value, if there is one to answer with.
+    pub fn fail(&mut self) -> Option<Stored> {
+        self.give_up();
+        self.permit.search.stale_answer()
+    }
+
+    /// The body's result can be neither stored nor shared.
+    pub fn refuse(&mut self, reason: &dyn std::fmt::Display) {
+        self.permit.search.request.function().count_unstorable(&self.spec().key, reason);
+        self.give_up();
+    }
+
+    fn give_up(&mut self) {
+        let LoadPermit { owned, search, .. } = &mut *self.permit;
+        if let Some(lock) = owned.lock.take().filter(|_| search.stale.is_some()) {
+            lock.cool_down(RETRY_COOLDOWN);
+        }
+        owned.complete(FlightResult::Failed);
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        // A panic counts as a failure. A cancelled load is not the body's fault, so it is merely abandoned.
+        if std::thread::panicking() {
+            self.give_up();
+        }
+    }
+}

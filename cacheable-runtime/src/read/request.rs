@@ -1,0 +1,105 @@
+//! What a read asks for. It does not change once the read has begun.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use crate::context::{Context, Target};
+use crate::entry::{Declared, EntrySpec};
+use crate::error::Overloaded;
+use crate::inner::{Cache, Inner};
+use crate::metrics::{Count, Function, Site};
+use crate::time::{CoarseInstant, SeqNo};
+
+pub(crate) struct Request {
+    pub(super) cache: Cow<'static, Cache>,
+    pub(super) site: &'static Site,
+    pub spec: EntrySpec,
+    pub(super) context: Context,
+    pub(super) purpose: Purpose,
+    /// The call may take only answers that were current after this.
+    pub(super) began: SeqNo,
+    pub(super) began_at: CoarseInstant,
+    /// The function has an `on_overload`.
+    pub can_shed: bool,
+    /// The filter's name, and the member to ask it about.
+    pub filter: Option<(&'static str, String)>,
+    /// The reload queue's name, and the loader's argument as JSON.
+    pub queue: Option<(&'static str, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// The application wants a value.
+    Call,
+    /// The same, but a hit also runs the body, to compare the two.
+    Audit,
+    /// A `Loader` wants the entry to be there. It waits for other processes, and takes no stale value for an answer.
+    Warm,
+    /// The same, but it reloads the entry that is there when it starts.
+    Refresh,
+}
+
+impl Purpose {
+    pub fn is_for_loader(self) -> bool {
+        matches!(self, Self::Warm | Self::Refresh)
+    }
+}
+
+impl Request {
+    /// `None` if the call is to skip the cache. It is boxed, since every phase hands it on.
+    #[inline(never)]
+    pub fn new(target: Target<'_>, site: &'static Site, declared: Declared<'_>, purpose: Purpose) -> Option<Box<Self>> {
+        let cache = target.cache()?;
+        let context = Context::current();
+        if context.skips_cache(&cache.inner, declared.key, declared.tags) {
+            return None;
+        }
+        let inner = &cache.inner;
+        Some(Box::new(Self {
+            spec: EntrySpec::new(declared, inner.functions.of(site), &inner.tuning)?,
+            purpose: match &context.loader_call {
+                Some(call) if call.is_refresh => Purpose::Refresh,
+                Some(_) => Purpose::Warm,
+                None => purpose,
+            },
+            began: inner.near.sequence.current(),
+            began_at: inner.local.now(),
+            can_shed: false,
+            filter: None,
+            queue: None,
+            cache,
+            site,
+            context,
+        }))
+    }
+
+    pub fn inner(&self) -> &Inner {
+        &self.cache.inner
+    }
+
+    pub fn function(&self) -> &Arc<Function> {
+        self.inner().functions.of(self.site)
+    }
+
+    pub(super) fn count_hit(&self, kind: Option<Count>) {
+        let function = self.function();
+        function.count(Count::Hits);
+        if let Some(kind) = kind {
+            function.count(kind);
+        }
+        self.inner().sampler.saw_hit(|| &self.spec.key);
+        self.inner().hot_keys.saw_hit(&self.spec.key, self.spec.policy.hot_ttl);
+    }
+
+    pub(super) fn count_miss(&self, kind: Count) {
+        self.function().count(kind);
+        if !self.purpose.is_for_loader() {
+            self.inner().sampler.saw_miss(&self.spec.key, self.context.caller.as_deref());
+        }
+    }
+
+    pub(super) fn shed(&self) -> Overloaded {
+        self.count_miss(Count::Shed);
+        Overloaded { function: self.function().name, waited: self.spec.policy.wait }
+    }
+}

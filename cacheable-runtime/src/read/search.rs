@@ -1,0 +1,215 @@
+//! Looking for the entry. A call looks first without a lock, and again each time that it asks for the lock.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::request::{Purpose, Request};
+use crate::codec::Stored;
+use crate::metrics::{Count, Warning};
+use crate::near::CopyGuard;
+use crate::single_flight::{SharedAnswer, Validity};
+use crate::store::{EntryId, Found, Part, Seen, Store, StoreError, StoreResult};
+use crate::table::TagCells;
+use crate::time::{CoarseInstant, SeqNo};
+
+/// A request, and what it has learned so far.
+pub(crate) struct Search {
+    pub request: Box<Request>,
+    pub(super) mode: Mode,
+    pub(super) stale: Option<Stale>,
+    /// The entry that was seen and not used. Looking again finds only a newer one.
+    pub(super) rejected: Option<EntryId>,
+    /// The tags in the near cache, captured before the read or load that they guard.
+    pub(super) local_tags: TagCells,
+    /// When the call's `wait` runs out. It counts from the first wait.
+    pub(super) deadline: Option<Instant>,
+}
+
+/// Which store a call uses. After an error it changes for the rest of the call, so the call does not wait again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mode {
+    Normal,
+    /// The store is away. Values are kept in memory for a second, which spares the database.
+    Degraded,
+    /// No store. A request failed, but the store may still receive evictions, which a memory store would miss.
+    Bypass,
+}
+
+/// A value to answer with in place of a load.
+pub(super) enum Stale {
+    Backup(Stored),
+    /// It has not expired, but is within `refresh_ahead` of that.
+    DueForRefresh(Stored),
+    /// It is fresh, and is to be compared with what the body gives.
+    Audited(Stored, EntryId),
+}
+
+pub(super) enum Lookup {
+    Hit(Stored),
+    Audit(Search),
+    Miss(Search),
+}
+
+impl Search {
+    pub(super) async fn look_up(request: Box<Request>) -> Lookup {
+        let mut search = Self {
+            request,
+            mode: Mode::Normal,
+            stale: None,
+            rejected: None,
+            local_tags: TagCells::default(),
+            deadline: None,
+        };
+        let found = loop {
+            match search.read_entry().await {
+                Ok(found) => break found,
+                Err(error) => search.fall_back(&error),
+            }
+        };
+        match found {
+            None => Lookup::Miss(search),
+            Some(found) if search.request.purpose == Purpose::Audit => {
+                Lookup::Audit(Self { stale: Some(Stale::Audited(found.value, found.id)), ..search })
+            }
+            Some(found) => {
+                search.request.count_hit(found.is_from_memory.then_some(Count::Local));
+                Lookup::Hit(found.value)
+            }
+        }
+    }
+
+    /// Gives a fresh entry. Without one, it looks for a backup.
+    async fn read_entry(&mut self) -> StoreResult<Option<Found>> {
+        let read_at = self.request.inner().near.sequence.current();
+        if !self.request.spec.policy.local.is_zero() {
+            self.capture_tags();
+        }
+        match self.get(Part::Value).await? {
+            Some(Seen::Usable(found)) if self.request.purpose == Purpose::Refresh => self.rejected = Some(found.id),
+            Some(seen) => {
+                if let Some(fresh) = self.take_if_fresh(seen, read_at) {
+                    return Ok(Some(fresh));
+                }
+            }
+            None => {}
+        }
+        // Each call reads the backup itself: one that was read before the call began may have been evicted since.
+        if self.stale.is_none() && !self.request.spec.policy.fallback.is_zero() {
+            match self.get(Part::Backup).await? {
+                Some(Seen::Usable(backup)) => self.stale = Some(Stale::Backup(backup.value)),
+                Some(Seen::Unusable { reason: Some(reason), .. }) => self.count_unreadable(&reason),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    async fn get(&self, part: Part) -> StoreResult<Option<Seen>> {
+        match self.store()? {
+            Some(store) => store.get(&self.request.spec, part).await,
+            None => Ok(None),
+        }
+    }
+
+    /// The store of the call's mode.
+    pub(super) fn store(&self) -> StoreResult<Option<&Store>> {
+        let (inner, spec) = (self.request.inner(), &self.request.spec);
+        match self.mode {
+            Mode::Normal => inner.invalidator.check_delivered(&spec.key, &spec.tags).map(|()| Some(&inner.store)),
+            Mode::Degraded => Ok(Some(&inner.near.degraded_store)),
+            Mode::Bypass => Ok(None),
+        }
+    }
+
+    pub(super) fn fall_back(&mut self, error: &StoreError) {
+        let is_outage =
+            self.mode == Mode::Normal && self.request.inner().store.is_outage(&self.request.spec.key, error);
+        self.mode = if is_outage && !self.request.context.is_inside_load() { Mode::Degraded } else { Mode::Bypass };
+    }
+
+    /// Gives the entry if it is fresh, and keeps a copy of it. Otherwise it is rejected, and may become the stale value.
+    pub(super) fn take_if_fresh(&mut self, seen: Seen, read_at: SeqNo) -> Option<Found> {
+        let found = match seen {
+            Seen::Usable(found) => found,
+            Seen::Unusable { id, reason } => {
+                if let Some(reason) = reason {
+                    self.count_unreadable(&reason);
+                }
+                self.rejected = Some(id);
+                return None;
+            }
+        };
+        let spec = &self.request.spec;
+        let refresh_at = spec.refresh_at(&found.value, found.expires_at, found.ttl);
+        let can_be_due = self.mode == Mode::Normal && found.value.is_some() && !spec.policy.refresh_ahead.is_zero();
+        if can_be_due && refresh_at <= self.request.inner().local.now() {
+            self.stale = Some(Stale::DueForRefresh(found.value));
+            self.rejected = Some(found.id);
+            return None;
+        }
+        self.keep_copy(&found.value, refresh_at, read_at);
+        Some(found)
+    }
+
+    fn count_unreadable(&self, reason: &dyn std::fmt::Display) {
+        let function = self.request.function();
+        function.count(Count::Unreadable);
+        function.warn_once(Warning::Unreadable, &self.request.spec.key, reason);
+    }
+
+    pub(super) fn capture_tags(&mut self) {
+        self.local_tags = self.request.inner().near.capture_tags(&self.request.spec.tags);
+    }
+
+    /// For `local`. The value was current at `current_at`.
+    pub(super) fn keep_copy(&self, value: &Stored, fresh_until: CoarseInstant, current_at: SeqNo) {
+        let (inner, spec) = (self.request.inner(), &self.request.spec);
+        if spec.policy.local.is_zero() || self.mode != Mode::Normal || !inner.store.is_shared() {
+            return;
+        }
+        if let Err(reason) =
+            inner.near.keep_copy(spec, value, fresh_until, CopyGuard { current_at, tags: &self.local_tags })
+        {
+            self.request.function().warn_once(Warning::NoLocalCopy, &spec.key, &reason);
+        }
+    }
+
+    pub(super) fn can_serve_stale(&self) -> bool {
+        self.stale.is_some() && !self.request.purpose.is_for_loader()
+    }
+
+    /// Gives the stale value, if the call has one and may use it, and counts a hit.
+    pub fn serve_stale(&self) -> Option<Stored> {
+        let value = self.stale_answer()?;
+        self.request.count_hit((!matches!(self.stale, Some(Stale::Audited(..)))).then_some(Count::Stale));
+        Some(value)
+    }
+
+    pub(super) fn stale_answer(&self) -> Option<Stored> {
+        match self.stale.as_ref().filter(|_| self.can_serve_stale())? {
+            Stale::Backup(value) => {
+                self.request.context.note_backup();
+                Some(value.clone())
+            }
+            Stale::DueForRefresh(value) | Stale::Audited(value, _) => Some(value.clone()),
+        }
+    }
+
+    pub(super) fn shared_answer(&self, value: &Stored, validity: Validity) -> SharedAnswer {
+        let spec = &self.request.spec;
+        SharedAnswer {
+            value: value.clone(),
+            entry_type: spec.entry_type,
+            instance: spec.instance.map(|instance| instance.id),
+            is_from_backup: false,
+            validity,
+            tags: self.local_tags.clone(),
+        }
+    }
+
+    pub(super) fn start_deadline(&mut self) -> Instant {
+        const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+        *self.deadline.get_or_insert_with(|| Instant::now() + self.request.spec.policy.wait.min(LONGEST_WAIT))
+    }
+}

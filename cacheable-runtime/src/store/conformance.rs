@@ -1,0 +1,300 @@
+//! The rules of the storage interface. Each test runs against Redis, memory and the simulated store.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use testkit::server::Server;
+use testkit::until;
+
+use super::redis::{Access, Location, Redis};
+use super::simulated::{Network, Process, Simulated};
+use super::*;
+use crate::codec::{Codec, Comparison, Erased, Typed};
+use crate::entry::Declared;
+use crate::metrics::{Functions, Site};
+use crate::policy::Policy;
+use crate::table::Table;
+use crate::tasks::Tasks;
+use crate::time::CoarseInstant;
+use crate::tuning::Tuning;
+
+const HOUR: Duration = Duration::from_secs(3600);
+const LOAD: LockRequest<'_> = LockRequest::Load { rejected: None, will_wait: false, respects_cooldown: false };
+const RELOAD: LockRequest<'_> = LockRequest::Load { rejected: None, will_wait: false, respects_cooldown: true };
+
+fn tuning() -> Tuning {
+    Tuning { lease: HOUR, max_hold: HOUR, redis_timeout: testkit::PATIENCE, ..Tuning::default() }
+}
+
+/// Each test gets the store as two processes see it.
+macro_rules! on_every_store {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            use super::*;
+
+            #[tokio::test]
+            async fn redis() {
+                let (server, tasks) = (Server::start(), Tasks::new());
+                let location = Location::Url(server.url());
+                let connect = async || Redis::connect(&location, Access::default(), "t", &tuning(), &tasks).await.unwrap();
+                $test(&Store::Redis(connect().await), &Store::Redis(connect().await)).await;
+            }
+
+            #[tokio::test]
+            async fn memory() {
+                let table = Arc::new(Table::new(1 << 20, tuning().clock, Default::default()));
+                let store = Store::Memory(Arc::new(MemoryStore::new(table, &tuning(), None)));
+                $test(&store, &store).await;
+            }
+
+            #[tokio::test(start_paused = true)]
+            async fn simulated() {
+                let (network, tasks) = (Network::start(1, 3), Tasks::new());
+                let connect = || Store::Simulated(Simulated::connect(&Process::start(&network), &tuning(), &tasks));
+                $test(&connect(), &connect()).await;
+            }
+        }
+    )+};
+}
+
+on_every_store!(
+    a_stored_value_is_found_by_a_read_and_in_place_of_the_lock,
+    a_lock_has_one_holder_until_it_is_dropped,
+    a_removal_takes_the_lock_away,
+    a_put_takes_the_lock_and_leaves_nothing_if_it_loses_it,
+    expiring_keeps_the_backup_and_evicting_does_not,
+    a_removed_tag_voids_its_entries_and_its_loads,
+    a_fence_keeps_a_key_or_tag_empty_until_every_writer_has_lowered_it,
+    a_fence_lapses,
+    a_removal_comes_before_later_requests_even_if_nobody_awaits_it,
+    a_cooldown_stops_only_the_loads_that_respect_it,
+    only_the_current_write_is_removed,
+    a_ttl_can_be_extended_or_set,
+    a_clear_removes_entries_and_locks,
+    other_processes_hear_of_removals,
+);
+
+fn spec(key: &str, tags: &[&str]) -> EntrySpec {
+    static SITE: Site = Site::new(|| "conformance");
+    let tags: Vec<Key> = tags.iter().map(|tag| Key::verbatim(tag)).collect();
+    let (key, policy) = (Key::verbatim(key), Policy::new().ttl(HOUR).fallback(HOUR));
+    let declared = Declared {
+        key: &key,
+        tags: &tags,
+        policy: &policy,
+        value_type: &Typed::<u32>::OF.erased,
+        can_be_absent: false,
+    };
+    EntrySpec::new(declared, Functions::default().of(&SITE), &tuning()).unwrap()
+}
+
+async fn locked(store: &Store, spec: &EntrySpec, request: LockRequest<'_>) -> Lock {
+    match store.lock(spec, request).await.unwrap() {
+        LockAttempt::Granted(lock) => lock,
+        LockAttempt::Found(Seen::Unusable { id, .. }) => {
+            let request = LockRequest::Load { rejected: Some(&id), will_wait: false, respects_cooldown: false };
+            Box::pin(locked(store, spec, request)).await
+        }
+        _ => panic!("the lock was not granted"),
+    }
+}
+
+async fn save_as(writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bool {
+    let survey = spec.value_type.survey(&value, Codec::default()).unwrap();
+    let loaded = Loaded {
+        value: Ok(Some((survey, Arc::new(value) as Erased))),
+        comparison: Comparison::default(),
+        ttl: None,
+        ttl_of_value: None,
+        is_excluded: false,
+        is_from_backup: false,
+    };
+    lock.store(spec, &loaded, writer).await.unwrap().is_accepted
+}
+
+async fn save(lock: Lock, spec: &EntrySpec, value: u32) -> bool {
+    save_as(Writer::Load { began_at: CoarseInstant::now() }, lock, spec, value).await
+}
+
+async fn load(store: &Store, spec: &EntrySpec, value: u32) -> bool {
+    save(locked(store, spec, LOAD).await, spec, value).await
+}
+
+async fn found(store: &Store, spec: &EntrySpec, part: Part) -> Option<Found> {
+    if let Seen::Usable(found) = store.get(spec, part).await.unwrap()? { Some(found) } else { None }
+}
+
+async fn read(store: &Store, spec: &EntrySpec, part: Part) -> Option<u32> {
+    found(store, spec, part).await?.value?.downcast_ref().copied()
+}
+
+async fn a_stored_value_is_found_by_a_read_and_in_place_of_the_lock(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    assert_eq!(read(other, &spec, Part::Value).await, None);
+    assert!(load(one, &spec, 1).await);
+    assert_eq!(read(other, &spec, Part::Value).await, Some(1));
+    let LockAttempt::Found(seen) = other.lock(&spec, LOAD).await.unwrap() else { panic!("the entry was not found") };
+
+    let rejecting = LockRequest::Load { rejected: Some(seen.id()), will_wait: false, respects_cooldown: false };
+    assert!(save(locked(other, &spec, rejecting).await, &spec, 2).await);
+    assert!(matches!(other.lock(&spec, rejecting).await, Ok(LockAttempt::Found(Seen::Usable(_)))));
+}
+
+async fn a_lock_has_one_holder_until_it_is_dropped(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    let lock = locked(one, &spec, LOAD).await;
+    assert!(matches!(other.lock(&spec, LOAD).await, Ok(LockAttempt::Held(left)) if left > HOUR / 2));
+    drop(lock);
+    assert!(load(one, &spec, 1).await);
+}
+
+async fn a_removal_takes_the_lock_away(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    for removal in [Removal::Evict, Removal::Expire] {
+        other.remove(&spec.key, Removal::Evict).await.unwrap();
+        let early = locked(one, &spec, LOAD).await;
+        other.remove(&spec.key, removal).await.unwrap();
+        let late = locked(other, &spec, LOAD).await;
+        assert!(!save(early, &spec, 1).await);
+        assert_eq!(read(one, &spec, Part::Value).await, None);
+        assert!(save(late, &spec, 2).await);
+    }
+}
+
+async fn a_put_takes_the_lock_and_leaves_nothing_if_it_loses_it(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    let load = locked(one, &spec, LOAD).await;
+    let first = locked(other, &spec, LockRequest::Put).await;
+    let second = locked(one, &spec, LockRequest::Put).await;
+    assert!(save_as(Writer::Put, second, &spec, 3).await);
+    assert!(!save(load, &spec, 1).await);
+    assert_eq!(read(one, &spec, Part::Value).await, Some(3));
+    assert!(!save_as(Writer::Put, first, &spec, 2).await);
+    assert_eq!(read(one, &spec, Part::Value).await, None);
+}
+
+async fn expiring_keeps_the_backup_and_evicting_does_not(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    assert!(load(one, &spec, 1).await);
+    other.remove(&spec.key, Removal::Expire).await.unwrap();
+    assert_eq!((read(one, &spec, Part::Value).await, read(one, &spec, Part::Backup).await), (None, Some(1)));
+    other.remove(&spec.key, Removal::Evict).await.unwrap();
+    assert_eq!(read(one, &spec, Part::Backup).await, None);
+}
+
+async fn a_removed_tag_voids_its_entries_and_its_loads(one: &Store, other: &Store) {
+    let (stored, loading, unrelated) = (spec("a", &["x", "y"]), spec("b", &["x"]), spec("c", &["y"]));
+    assert!(load(one, &stored, 1).await && load(one, &unrelated, 1).await);
+    let lock = locked(one, &loading, LOAD).await;
+    other.remove(&Key::verbatim("x"), Removal::Tag).await.unwrap();
+    assert!(!save(lock, &loading, 1).await);
+    assert!(load(one, &loading, 2).await);
+    assert_eq!((read(one, &stored, Part::Value).await, read(one, &stored, Part::Backup).await), (None, None));
+    assert_eq!(read(one, &unrelated, Part::Value).await, Some(1));
+}
+
+async fn a_fence_keeps_a_key_or_tag_empty_until_every_writer_has_lowered_it(one: &Store, other: &Store) {
+    let spec = spec("a", &["x"]);
+    for (key, removal) in [(&spec.key, Removal::Evict), (&spec.tags[0], Removal::Tag)] {
+        let (first, second) = (Fence::new(HOUR), Fence::new(HOUR));
+        other.raise_fence(&first, key, removal).await.unwrap();
+        other.raise_fence(&second, key, removal).await.unwrap();
+        assert!(other.lower_fence(&first, key, removal).await.unwrap());
+        assert!(!load(one, &spec, 1).await);
+        let begun_behind_the_fence = locked(one, &spec, LOAD).await;
+        assert!(other.lower_fence(&second, key, removal).await.unwrap());
+        assert!(!save(begun_behind_the_fence, &spec, 1).await);
+        assert!(load(one, &spec, 2).await);
+    }
+}
+
+async fn a_fence_lapses(one: &Store, other: &Store) {
+    let (spec, fence) = (spec("a", &[]), Fence::new(Duration::from_millis(20)));
+    other.raise_fence(&fence, &spec.key, Removal::Evict).await.unwrap();
+    until("a load is stored", async || load(one, &spec, 1).await).await;
+    assert!(!other.lower_fence(&fence, &spec.key, Removal::Evict).await.unwrap());
+    assert_eq!(read(one, &spec, Part::Value).await, None);
+}
+
+async fn a_removal_comes_before_later_requests_even_if_nobody_awaits_it(one: &Store, _: &Store) {
+    let spec = spec("a", &[]);
+    for value in 0..20 {
+        assert!(load(one, &spec, value).await);
+        let _unawaited = one.remove(&spec.key, Removal::Evict);
+        assert_eq!(read(one, &spec, Part::Value).await, None);
+    }
+}
+
+async fn a_cooldown_stops_only_the_loads_that_respect_it(one: &Store, _: &Store) {
+    let spec = spec("a", &[]);
+    locked(one, &spec, LOAD).await.cool_down(HOUR);
+    assert!(matches!(one.lock(&spec, RELOAD).await, Ok(LockAttempt::CoolingDown(left)) if left > HOUR / 2));
+    locked(one, &spec, LOAD).await.cool_down(HOUR);
+    one.remove(&spec.key, Removal::Evict).await.unwrap();
+    assert!(matches!(one.lock(&spec, RELOAD).await, Ok(LockAttempt::Granted(_))));
+}
+
+async fn only_the_current_write_is_removed(one: &Store, other: &Store) {
+    let spec = spec("a", &["x"]);
+    assert!(load(one, &spec, 1).await);
+    let old = found(one, &spec, Part::Value).await.unwrap().id;
+    assert!(save_as(Writer::Put, locked(other, &spec, LockRequest::Put).await, &spec, 2).await);
+    assert!(!one.remove_if_current(&spec.key, &spec.tags, &old).await.unwrap());
+    let new = found(one, &spec, Part::Value).await.unwrap().id;
+    assert!(one.remove_if_current(&spec.key, &spec.tags, &new).await.unwrap());
+    assert_eq!(read(other, &spec, Part::Value).await, None);
+}
+
+async fn a_ttl_can_be_extended_or_set(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    assert!(!one.change_ttl(&spec.key, TtlChange::Set(HOUR)).await.unwrap());
+    assert!(load(one, &spec, 1).await);
+    assert!(!one.change_ttl(&spec.key, TtlChange::Extend { ttl: HOUR / 2, max_age: 9 * HOUR }).await.unwrap());
+    assert!(one.change_ttl(&spec.key, TtlChange::Extend { ttl: 9 * HOUR, max_age: 3 * HOUR }).await.unwrap());
+    let ttl = found(other, &spec, Part::Value).await.unwrap().ttl;
+    assert!(ttl.abs_diff(3 * HOUR) < Duration::from_secs(1), "{ttl:?}");
+
+    assert!(one.change_ttl(&spec.key, TtlChange::Set(Duration::from_millis(1))).await.unwrap());
+    until("the value expires", async || read(other, &spec, Part::Value).await.is_none()).await;
+    assert_eq!(read(other, &spec, Part::Backup).await, Some(1));
+}
+
+async fn a_clear_removes_entries_and_locks(one: &Store, other: &Store) {
+    let (stored, loading) = (spec("a", &[]), spec("b", &[]));
+    assert!(load(one, &stored, 1).await);
+    let lock = locked(one, &loading, LOAD).await;
+    assert_eq!(other.clear(&other.slots()).await, other.slots());
+    assert!(!save(lock, &loading, 1).await);
+    assert_eq!((read(one, &stored, Part::Value).await, read(one, &stored, Part::Backup).await), (None, None));
+}
+
+#[derive(Default)]
+struct Heard(Mutex<Vec<String>>);
+
+impl Listener for Heard {
+    fn evicted(&self, key: &Key) {
+        self.0.lock().push(format!("key {key}"));
+    }
+
+    fn tag_evicted(&self, tag: &Key) {
+        self.0.lock().push(format!("tag {tag}"));
+    }
+
+    fn cleared(&self) {}
+
+    fn coherent_until(&self, _: CoarseInstant) {}
+}
+
+async fn other_processes_hear_of_removals(one: &Store, other: &Store) {
+    let (heard, key) = (Arc::new(Heard::default()), Key::verbatim("a"));
+    one.subscribe(Arc::downgrade(&heard) as Weak<dyn Listener>).await;
+    until("it has subscribed", async || one.health().is_subscribed == one.is_shared()).await;
+    // Its own removal is not passed on.
+    one.remove(&key, Removal::Evict).await.unwrap();
+    other.remove(&key, Removal::Evict).await.unwrap();
+    other.remove(&key, Removal::Tag).await.unwrap();
+    let expected: &[&str] = if one.is_shared() { &["key a", "tag a"] } else { &[] };
+    until("the messages arrive", async || heard.0.lock().len() >= expected.len()).await;
+    assert_eq!(*heard.0.lock(), expected);
+}

@@ -1,0 +1,317 @@
+//! A store in this process. It is the whole of an in-memory cache. With a cap on its TTLs, it also stands in for Redis
+//! in degraded mode.
+//!
+//! Its entries are decoded values in a [`Table`], where a local hit finds them without coming through here.
+
+mod filter;
+mod queues;
+mod ttl_hash;
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::{Mutex, MutexGuard};
+
+use self::filter::MemoryFilter;
+use self::queues::Queues;
+use self::ttl_hash::MemoryHash;
+use super::types::{EntryId, Fence, Found, LockAttempt, LockRequest, Part, Removal, Saved, Seen, TtlChange, Writer};
+use super::waiters::QueueSignals;
+use crate::entry::{EntrySpec, Loaded};
+use crate::error::BoxError;
+use crate::key::Key;
+use crate::policy::Ttls;
+use crate::table::{Entry, Lifetime, Table, TagCells};
+use crate::time::{Clock, CoarseInstant};
+use crate::tuning::Tuning;
+
+pub(crate) struct MemoryStore {
+    pub table: Arc<Table>,
+    /// In degraded mode: the longest that a value lives, counted from the start of its load.
+    ttl_cap: Option<Duration>,
+    /// A key's mutex is held while its entry changes, which makes the check of a lock and the store one step.
+    guards: [Mutex<Guards>; 16],
+    hasher: foldhash::fast::RandomState,
+    next_id: AtomicU64,
+    clock: Clock,
+    max_hold: Duration,
+    filters: Mutex<HashMap<String, Arc<MemoryFilter>>>,
+    pub(super) queues: Queues,
+    pub(super) queue_signals: QueueSignals,
+    pub(super) hashes: [MemoryHash; 2],
+}
+
+/// What decides who may store.
+#[derive(Default)]
+struct Guards {
+    /// The fencing token, and the time after which another load may take the lock.
+    locks: HashMap<Key, (u64, CoarseInstant)>,
+    /// On the table's clock, which a test can advance.
+    cooldowns: HashMap<Key, CoarseInstant>,
+    /// The writers, and when the fence lapses.
+    fences: HashMap<Key, (Vec<String>, CoarseInstant)>,
+}
+
+impl Guards {
+    fn is_fenced(&self, key: &Key, now: CoarseInstant) -> bool {
+        self.fences.get(key).is_some_and(|(_, until)| now < *until)
+    }
+}
+
+pub(crate) struct Lock {
+    store: Arc<MemoryStore>,
+    key: Key,
+    token: u64,
+    /// `None` if one of the tags was fenced.
+    tags: Option<TagCells>,
+}
+
+impl MemoryStore {
+    pub fn new(table: Arc<Table>, tuning: &Tuning, ttl_cap: Option<Duration>) -> Self {
+        Self {
+            table,
+            ttl_cap,
+            guards: Default::default(),
+            hasher: Default::default(),
+            next_id: AtomicU64::new(0),
+            clock: tuning.clock,
+            max_hold: tuning.max_hold,
+            filters: Mutex::default(),
+            queues: Queues::default(),
+            queue_signals: QueueSignals::default(),
+            hashes: Default::default(),
+        }
+    }
+
+    fn guards(&self, key: &Key) -> MutexGuard<'_, Guards> {
+        #[cfg(test)]
+        crate::switch_point::here();
+        self.guards[self.hasher.hash_one(key) as usize % self.guards.len()].lock()
+    }
+
+    fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(super) fn get(&self, spec: &EntrySpec, part: Part) -> Option<Seen> {
+        #[cfg(test)]
+        crate::switch_point::here();
+        self.read(spec, part)
+    }
+
+    fn read(&self, spec: &EntrySpec, part: Part) -> Option<Seen> {
+        let entry = self.table.get(&spec.key)?;
+        let lifetime = entry.lifetime.as_deref()?;
+        let is_live = match part {
+            Part::Backup => !lifetime.backup_ttl.is_zero() && self.table.now() < lifetime.backup_until,
+            _ => self.table.now() < lifetime.expires_at,
+        };
+        if !is_live || !entry.tags.are_alive() {
+            return None;
+        }
+        let id = EntryId { write_id: lifetime.write_id, header: Default::default(), needs_recheck: false };
+        Some(match spec.check_decoded(&entry) {
+            Ok(()) => {
+                let (expires_at, ttl) = (lifetime.expires_at, lifetime.expires_at.since(lifetime.written_at));
+                Seen::Usable(Found { id, value: entry.value, expires_at, ttl, is_from_memory: true })
+            }
+            Err(reason) => Seen::Unusable { id, reason: Some(reason) },
+        })
+    }
+
+    pub(super) fn lock(self: &Arc<Self>, spec: &EntrySpec, request: LockRequest<'_>) -> LockAttempt<Lock> {
+        let now = self.clock.now();
+        // In this order: a fence goes up before its tag is removed, and comes down after that.
+        let tags = self.table.capture_tags(&spec.tags);
+        let tags = spec.tags.iter().all(|tag| !self.guards(tag).is_fenced(tag, now)).then_some(tags);
+
+        let mut guards = self.guards(&spec.key);
+        if let LockRequest::Load { rejected, respects_cooldown, .. } = request {
+            let is_new = |seen: &Seen| rejected.is_none_or(|rejected| rejected.write_id != seen.id().write_id);
+            if let Some(seen) = self.read(spec, Part::Value).filter(is_new) {
+                return LockAttempt::Found(seen);
+            }
+            if let Some((_, until)) = guards.locks.get(&spec.key).filter(|(_, until)| now < *until) {
+                return LockAttempt::Held(until.since(now));
+            }
+            let cooldown = guards.cooldowns.get(&spec.key).map(|until| until.since(self.table.now()));
+            if let Some(left) = cooldown.filter(|left| respects_cooldown && !left.is_zero()) {
+                return LockAttempt::CoolingDown(left);
+            }
+        }
+        let token = self.new_id();
+        guards.cooldowns.remove(&spec.key);
+        guards.locks.insert(spec.key.clone(), (token, now + self.max_hold));
+        LockAttempt::Granted(Lock { store: Arc::clone(self), key: spec.key.clone(), token, tags })
+    }
+
+    pub fn remove(&self, key: &Key, removal: Removal) {
+        self.remove_guarded(&mut self.guards(key), key, removal);
+    }
+
+    fn remove_guarded(&self, guards: &mut Guards, key: &Key, removal: Removal) {
+        if removal == Removal::Tag {
+            return self.table.evict_tag(key);
+        }
+        guards.locks.remove(key);
+        guards.cooldowns.remove(key);
+        let keep_backup = |entry: &mut Entry| {
+            let lifetime = entry.lifetime.as_mut().filter(|lifetime| !lifetime.backup_ttl.is_zero())?;
+            lifetime.expires_at = CoarseInstant::PAST;
+            entry.fresh_until = CoarseInstant::PAST;
+            Some(())
+        };
+        if removal == Removal::Evict || self.table.update(key, keep_backup).is_none() {
+            self.table.remove(key);
+        }
+    }
+
+    pub(super) fn raise_fence(&self, fence: &Fence, key: &Key, removal: Removal) {
+        let now = self.clock.now();
+        let mut guards = self.guards(key);
+        if !guards.is_fenced(key, now) {
+            guards.fences.insert(key.clone(), (Vec::new(), now + fence.ttl));
+        }
+        if let Some((writers, _)) = guards.fences.get_mut(key) {
+            writers.push(fence.writer.clone());
+        }
+        self.remove_guarded(&mut guards, key, removal);
+    }
+
+    pub(super) fn lower_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> bool {
+        let mut guards = self.guards(key);
+        self.remove_guarded(&mut guards, key, removal);
+        let Some((mut writers, until)) = guards.fences.remove(key).filter(|(_, until)| self.clock.now() < *until)
+        else {
+            return false;
+        };
+        let share = writers.iter().position(|writer| *writer == fence.writer).map(|share| writers.swap_remove(share));
+        if !writers.is_empty() {
+            guards.fences.insert(key.clone(), (writers, until));
+        }
+        share.is_some()
+    }
+
+    pub(super) fn remove_if_current(&self, key: &Key, id: &EntryId) -> bool {
+        let _guards = self.guards(key);
+        let is_current = self.table.get(key).is_some_and(|entry| {
+            let is_this =
+                |lifetime: &Lifetime| lifetime.write_id == id.write_id && self.table.now() < lifetime.expires_at;
+            entry.tags.are_alive() && entry.lifetime.as_deref().is_some_and(is_this)
+        });
+        if is_current {
+            self.table.remove(key);
+        }
+        is_current
+    }
+
+    pub(super) fn change_ttl(&self, key: &Key, change: TtlChange) -> bool {
+        let now = self.table.now();
+        let apply = |entry: &mut Entry| {
+            let lifetime =
+                entry.lifetime.as_ref().filter(|lifetime| now < lifetime.expires_at && entry.tags.are_alive())?;
+            let expires_at = match change {
+                TtlChange::Set(ttl) => now + ttl,
+                TtlChange::Extend { ttl, max_age } => Some((now + ttl).min(lifetime.written_at + max_age))
+                    .filter(|&extended| entry.value.is_some() && extended > lifetime.expires_at)?,
+            };
+            entry.set_expiry(expires_at);
+            Some(())
+        };
+        self.table.update(key, apply).is_some()
+    }
+
+    /// No load can begin meanwhile, so none can refill a removed entry from one that is still to go.
+    pub fn clear(&self) {
+        let mut all_guards: Vec<_> = self.guards.iter().map(Mutex::lock).collect();
+        for guards in &mut all_guards {
+            guards.locks.clear();
+            guards.cooldowns.clear();
+        }
+        let removed = self.table.take_all();
+        // Freeing the values takes long, and nobody need wait for it.
+        drop(all_guards);
+        drop(removed);
+    }
+
+    pub(super) fn filter(&self, name: &str) -> Arc<MemoryFilter> {
+        let mut filters = self.filters.lock();
+        filters.get(name).cloned().unwrap_or_else(|| Arc::clone(filters.entry(name.to_owned()).or_default()))
+    }
+
+    fn new_entry(&self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> Result<Option<(Entry, Ttls)>, BoxError> {
+        let Some(mut ttls) = spec.ttls(loaded)? else { return Ok(None) };
+        let mut written_at = self.table.now();
+        let mut refresh_lead = spec.policy.refresh_lead(ttls.value);
+        if let (Some(cap), Writer::Load { began_at }) = (self.ttl_cap, writer) {
+            ttls = Ttls { value: ttls.value.min(cap), backup: Duration::ZERO };
+            written_at = began_at;
+            // Reloading early would only add to the load on a database that has lost its cache.
+            refresh_lead = Duration::ZERO;
+        }
+        let mut entry = spec.decoded_entry(loaded)?;
+        let expires_at = written_at + ttls.value;
+        entry.fresh_until = if entry.value.is_some() { expires_at - refresh_lead } else { expires_at };
+        entry.lifetime = Some(Box::new(Lifetime {
+            write_id: self.new_id(),
+            written_at,
+            expires_at,
+            backup_ttl: ttls.backup,
+            backup_until: expires_at + ttls.backup,
+        }));
+        self.table.check_room(&spec.key, spec.tags.len(), &entry)?;
+        Ok(Some((entry, ttls)))
+    }
+}
+
+impl Lock {
+    pub fn store(self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> Saved {
+        let store = &self.store;
+        let (new, refusal) = match store.new_entry(spec, loaded, writer) {
+            Ok(new) => (new, None),
+            Err(reason) => (None, Some(reason)),
+        };
+        let ttls = new.as_ref().map(|(_, ttls)| *ttls);
+        let mut guards = store.guards(&self.key);
+        let holds = self.holds(&guards);
+        let tags = self.tags.clone().filter(TagCells::are_alive);
+        let is_accepted = holds && tags.is_some() && !guards.is_fenced(&self.key, store.clock.now());
+        match new.zip(tags).filter(|_| is_accepted) {
+            Some(((entry, _), tags)) => {
+                guards.locks.remove(&self.key);
+                store.table.insert(&self.key, Entry { tags, ..entry });
+            }
+            None if holds || writer == Writer::Put => store.remove_guarded(&mut guards, &self.key, Removal::Evict),
+            None => {}
+        }
+        Saved { is_accepted, ttls, refusal }
+    }
+
+    pub fn cool_down(self, time: Duration) {
+        let now = self.store.table.now();
+        let mut guards = self.store.guards(&self.key);
+        if self.holds(&guards) {
+            // Sweeping just before the map would grow keeps it in proportion to the keys that are cooling down.
+            if guards.cooldowns.len() == guards.cooldowns.capacity() {
+                guards.cooldowns.retain(|_, until| now < *until);
+            }
+            guards.cooldowns.insert(self.key.clone(), now + time);
+        }
+    }
+
+    fn holds(&self, guards: &Guards) -> bool {
+        guards.locks.get(&self.key).is_some_and(|(token, _)| *token == self.token)
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let mut guards = self.store.guards(&self.key);
+        if self.holds(&guards) {
+            guards.locks.remove(&self.key);
+        }
+    }
+}

@@ -1,0 +1,322 @@
+//! The storage interface. The read and write paths are written against it, and do not know which store they have.
+//!
+//! Every store keeps these rules, which `conformance` tests:
+//!
+//! 1. **The lock is the permit to write.** A value is stored only by the holder of its key's lock, and a removal takes
+//!    the lock away. So a load that began before an eviction cannot store after it.
+//! 2. **A tag works like the lock.** An entry is usable only while none of its tags has been removed since it was locked.
+//! 3. **A fence keeps a key or tag empty** until every writer that raised it has lowered it, or it lapses.
+//! 4. **Requests keep their order.** [`Store::remove`] and the drop of a [`Lock`] take effect before any later request
+//!    of this process for that key, even if nobody awaits them.
+
+#[cfg(test)]
+mod conformance;
+mod filter_layout;
+mod memory;
+mod pipelined;
+pub(crate) mod redis;
+mod remote;
+#[cfg(any(test, feature = "simulation"))]
+#[cfg_attr(not(feature = "simulation"), allow(dead_code))]
+pub mod simulated;
+mod types;
+mod waiters;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
+
+pub use self::filter_layout::FilterStatus;
+pub(crate) use self::filter_layout::{Layout, Members};
+pub(crate) use self::memory::MemoryStore;
+pub(crate) use self::pipelined::pipelined;
+use self::redis::Redis;
+#[cfg(any(test, feature = "simulation"))]
+use self::simulated::Simulated;
+pub(crate) use self::types::{
+    EntryId, Fence, Field, FilterRef, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
+    QueuedReload, Removal, Saved, Seen, StoreError, StoreResult, TtlChange, TtlHash, Writer,
+};
+pub(crate) use self::waiters::Waiter;
+use crate::entry::{EntrySpec, Loaded};
+use crate::error::Error;
+use crate::key::Key;
+
+/// It is an enum and not a trait object, so that a hit boxes no future.
+#[derive(Clone)]
+pub(crate) enum Store {
+    Redis(Arc<Redis>),
+    Memory(Arc<MemoryStore>),
+    #[cfg(any(test, feature = "simulation"))]
+    Simulated(Arc<Simulated>),
+}
+
+/// The lock on a key. Dropping it frees the lock.
+pub(crate) enum Lock {
+    Redis(remote::Lock<Redis>),
+    Memory(memory::Lock),
+    #[cfg(any(test, feature = "simulation"))]
+    Simulated(remote::Lock<Simulated>),
+}
+
+/// The answer to a request to do a job that one process does for all.
+pub(crate) enum Job {
+    /// For as long as the lock is held. A store that no other process shares needs none.
+    Leader(Option<Lock>),
+    AskAgainIn(Duration),
+}
+
+/// Runs the same code for each kind of store, or other code for the one in `memory`.
+macro_rules! dispatch {
+    ($self:ident, $store:ident => $code:expr) => {
+        dispatch!($self, $store => $code, memory => $code)
+    };
+    ($self:ident, $store:ident => $remote:expr, memory => $memory:expr) => {
+        match $self {
+            Self::Redis($store) => $remote,
+            #[cfg(any(test, feature = "simulation"))]
+            Self::Simulated($store) => $remote,
+            #[allow(unused_variables)]
+            Self::Memory($store) => $memory,
+        }
+    };
+}
+
+/// The same for what is not simulated. A simulated process keeps that in its own memory.
+macro_rules! dispatch_unsimulated {
+    ($self:ident, $store:ident => $redis:expr, memory => $memory:expr) => {
+        match $self {
+            Self::Redis($store) => $redis,
+            Self::Memory($store) => $memory,
+            #[cfg(any(test, feature = "simulation"))]
+            Self::Simulated(simulated) => {
+                let $store = &simulated.memory;
+                $memory
+            }
+        }
+    };
+}
+
+/// Entries.
+impl Store {
+    /// Reads an entry's `Value` or `Backup`, and checks it against its tags and the reader's type.
+    pub async fn get(&self, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
+        dispatch!(self, store => remote::get(&**store, spec, part).await, memory => Ok(store.get(spec, part)))
+    }
+
+    /// Tries for the key's lock, and notes the present state of its tags. It never waits for a holder.
+    pub async fn lock(&self, spec: &EntrySpec, request: LockRequest<'_>) -> StoreResult<LockAttempt<Lock>> {
+        Ok(match self {
+            Self::Redis(store) => remote::lock(store, spec, request).await?.map(Lock::Redis, |seen| seen),
+            Self::Memory(store) => store.lock(spec, request).map(Lock::Memory, |seen| seen),
+            #[cfg(any(test, feature = "simulation"))]
+            Self::Simulated(store) => remote::lock(store, spec, request).await?.map(Lock::Simulated, |seen| seen),
+        })
+    }
+
+    /// A way to hear that another process has freed the key's lock. Make it before the attempt to lock, so that it
+    /// misses no message. `None` if all holders are in this process, where single-flight does the waiting.
+    pub fn waiter(&self, key: &Key) -> Option<Waiter> {
+        dispatch!(self, store => Some(store.waiters.register(key)), memory => None)
+    }
+
+    /// Removes an entry with its lock, or a tag, and tells the other processes.
+    pub fn remove(&self, key: &Key, removal: Removal) -> BoxFuture<'static, StoreResult<()>> {
+        dispatch!(self, store => store.remove(key, removal).boxed(), memory => {
+            store.remove(key, removal);
+            std::future::ready(Ok(())).boxed()
+        })
+    }
+
+    /// Removes it, and lets nothing take its place.
+    pub async fn raise_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<()> {
+        dispatch!(self, store => store.raise_fence(fence, key, removal).await, memory => {
+            store.raise_fence(fence, key, removal);
+            Ok(())
+        })
+    }
+
+    /// Removes it again, and ends this writer's share of the fence. False if that had lapsed.
+    pub async fn lower_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<bool> {
+        dispatch!(self, store => store.lower_fence(fence, key, removal).await, memory => Ok(store.lower_fence(fence, key, removal)))
+    }
+
+    /// Removes the entry if a reader would still get this very write of it.
+    pub async fn remove_if_current(&self, key: &Key, tags: &[Key], id: &EntryId) -> StoreResult<bool> {
+        dispatch!(self, store => remote::remove_if_current(&**store, key, tags, id).await, memory => Ok(store.remove_if_current(key, id)))
+    }
+
+    /// False if there is no entry, or nothing to extend.
+    pub async fn change_ttl(&self, key: &Key, change: TtlChange) -> StoreResult<bool> {
+        dispatch!(self, store => store.change_ttl(key, change).await, memory => Ok(store.change_ttl(key, change)))
+    }
+
+    /// Removes every entry and tag from the servers that own these slots. Gives the slots that are now clear.
+    pub async fn clear(&self, slots: &[u16]) -> Vec<u16> {
+        dispatch!(self, store => store.clear(slots).await, memory => {
+            store.clear();
+            slots.to_vec()
+        })
+    }
+}
+
+impl Lock {
+    /// Stores what was loaded, or removes the old entry if that is not to be stored, and frees the lock.
+    pub async fn store(self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> StoreResult<Saved> {
+        dispatch!(self, lock => lock.store(spec, loaded, writer).await, memory => Ok(lock.store(spec, loaded, writer)))
+    }
+
+    /// Frees the lock, and keeps reloads off the key for a time.
+    pub fn cool_down(self, time: Duration) {
+        dispatch!(self, lock => lock.cool_down(time));
+    }
+}
+
+/// Servers and connections.
+impl Store {
+    /// Whether other processes see this store. Only then does a process keep local copies of its entries.
+    pub fn is_shared(&self) -> bool {
+        !matches!(self, Self::Memory(_))
+    }
+
+    /// Starts to pass other processes' invalidations to the listener, and waits for the first attempt to subscribe.
+    pub async fn subscribe(&self, listener: Weak<dyn Listener>) {
+        dispatch!(self, store => store.subscribe(listener).await, memory => ());
+    }
+
+    /// A slot is a set of keys that one server holds. Outside Cluster there is only slot 0.
+    pub fn slot(&self, key: &Key) -> u16 {
+        dispatch!(self, store => store.slot(key), memory => 0)
+    }
+
+    pub fn slots(&self) -> Vec<u16> {
+        (0..).take(dispatch!(self, store => store.slot_count(), memory => 1)).collect()
+    }
+
+    /// Whether the circuit breaker in front of this slot is closed.
+    pub fn is_reachable(&self, slot: u16) -> bool {
+        dispatch!(self, store => store.is_reachable(slot), memory => true)
+    }
+
+    pub fn is_any_reachable(&self) -> bool {
+        dispatch!(self, store => store.is_any_reachable(), memory => true)
+    }
+
+    /// Whether a request for this key failed because its server is away, and not just slow or being replaced.
+    pub fn is_outage(&self, key: &Key, error: &StoreError) -> bool {
+        (*error == StoreError::Unavailable || !self.is_reachable(self.slot(key)))
+            && dispatch!(self, store => store.has_outage(), memory => false)
+    }
+
+    pub fn health(&self) -> Health {
+        dispatch!(self, store => store.health(), memory => Health::default())
+    }
+
+    /// Frees every lock that this process holds.
+    pub fn release_all_locks(&self) {
+        dispatch!(self, store => remote::release_all(&**store), memory => ());
+    }
+
+    /// Ages every entry. False if the store's clock is not ours to move.
+    pub fn advance(&self, time: Duration) -> bool {
+        dispatch!(self, _store => false, memory => {
+            _store.table.advance(time);
+            true
+        })
+    }
+
+    /// For the operator's tool.
+    pub fn as_redis(&self) -> Option<&Redis> {
+        if let Self::Redis(redis) = self { Some(redis) } else { None }
+    }
+}
+
+/// Filters. Whenever one is in doubt, the member may exist.
+impl Store {
+    pub async fn filter_contains(&self, filter: FilterRef<'_>, code: u64) -> StoreResult<bool> {
+        dispatch_unsimulated!(self, store => store.filter(filter).may_contain(code).await,
+            memory => Ok(store.filter(filter.name).may_contain(code, filter.max_age)))
+    }
+
+    pub async fn change_filter(&self, filter: FilterRef<'_>, code: u64, change: Membership) -> StoreResult<()> {
+        dispatch_unsimulated!(self, store => store.filter(filter).change(code, change).await, memory => {
+            store.filter(filter.name).change(code, change);
+            Ok(())
+        })
+    }
+
+    /// Makes the filter let everything through until its next rebuild.
+    pub async fn reset_filter(&self, filter: FilterRef<'_>) -> StoreResult<()> {
+        dispatch_unsimulated!(self, store => store.filter(filter).reset().await, memory => {
+            store.filter(filter.name).reset();
+            Ok(())
+        })
+    }
+
+    pub async fn filter_status(&self, filter: FilterRef<'_>) -> StoreResult<FilterStatus> {
+        dispatch_unsimulated!(self, store => store.filter(filter).status().await,
+            memory => Ok(store.filter(filter.name).status(filter.max_age)))
+    }
+
+    /// Replaces the members, and gives their number, or `None` if the store lost part of the rebuild.
+    ///
+    /// It starts to record added ids before it polls `members`. So each id is in `members` or in that record.
+    pub async fn rebuild_filter(
+        &self,
+        filter: FilterRef<'_>,
+        members: impl Future<Output = Result<Members, Error>>,
+    ) -> Result<Option<u64>, Error> {
+        dispatch_unsimulated!(self, store => store.filter(filter).rebuild(members).await,
+            memory => store.filter(filter.name).rebuild(filter.layout, members).await.map(Some))
+    }
+}
+
+/// Work and facts that processes share.
+impl Store {
+    pub async fn try_lead(&self, job: &str) -> StoreResult<Job> {
+        let Self::Redis(redis) = self else { return Ok(Job::Leader(None)) };
+        Ok(match remote::lock_key(redis, &Key::verbatim(&format!("%job:{job}")), LockRequest::Job).await? {
+            LockAttempt::Granted(lock) => Job::Leader(Some(Lock::Redis(lock))),
+            LockAttempt::CoolingDown(left) => Job::AskAgainIn(left + Duration::from_millis(1)),
+            LockAttempt::Held(_) | LockAttempt::Found(_) => return Err(StoreError::Contended),
+        })
+    }
+
+    /// Adds a reload to a queue. A full queue drops its oldest.
+    pub async fn post_reload(&self, queue: &str, argument: &[u8]) -> StoreResult<()> {
+        dispatch_unsimulated!(self, store => store.post_reload(queue, argument).await, memory => {
+            store.queues.post(queue, argument);
+            Ok(())
+        })
+    }
+
+    /// Up to `count` reloads: first those that a worker took `timeout` ago and has not finished, or else new ones.
+    pub async fn take_reloads(&self, queue: &str, count: usize, timeout: Duration) -> StoreResult<Vec<QueuedReload>> {
+        dispatch_unsimulated!(self, store => store.take_reloads(queue, count, timeout).await,
+            memory => Ok(store.queues.take(queue, count)))
+    }
+
+    pub async fn finish_reload(&self, queue: &str, id: &str) -> StoreResult<()> {
+        dispatch_unsimulated!(self, _store => _store.finish_reload(queue, id).await, memory => Ok(()))
+    }
+
+    /// Spares a worker in this process the wait for its next poll.
+    pub fn queue_signal(&self, queue: &str) -> Arc<Notify> {
+        dispatch_unsimulated!(self, store => store.queue_signals.of(queue), memory => store.queue_signals.of(queue))
+    }
+
+    /// The hash's version and its fields, or `None` if the version is still `known`.
+    pub async fn read_hash(&self, hash: TtlHash, known: &str) -> StoreResult<Option<(String, Vec<Field>)>> {
+        dispatch_unsimulated!(self, store => store.read_hash(hash, known).await,
+            memory => Ok(store.hashes[hash as usize].read(known)))
+    }
+
+    /// Gives whether the field existed, or `None` if the hash is full.
+    pub async fn write_field(&self, hash: TtlHash, field: Field) -> StoreResult<Option<bool>> {
+        dispatch_unsimulated!(self, store => store.write_field(hash, &field).await,
+            memory => Ok(store.hashes[hash as usize].write(field, hash.capacity())))
+    }
+}

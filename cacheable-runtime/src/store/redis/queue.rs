@@ -1,0 +1,97 @@
+//! A loader's reload queue: a stream with one consumer group.
+
+use std::time::Duration;
+
+use redis::{Cmd, Value};
+
+use super::Redis;
+use super::client::parse;
+use crate::store::types::{QUEUE_CAPACITY, QueuedReload, StoreError, StoreResult};
+use crate::time::millis;
+
+const GROUP: &str = "loaders";
+/// Messages are taken over by idle time alone, so one name serves all workers and none is left behind.
+const CONSUMER: &str = "worker";
+
+impl Redis {
+    async fn on_queue<T: redis::FromRedisValue>(
+        &self,
+        queue: &str,
+        build: impl FnOnce(&[u8]) -> Cmd,
+    ) -> StoreResult<T> {
+        let stream = self.names.own("queue", queue, "");
+        let outcome = self.call(queue.as_bytes(), build(&stream)).await;
+        if matches!(&outcome, Err(StoreError::Refused(text)) if text.starts_with("WRONGTYPE")) {
+            self.call::<()>(queue.as_bytes(), redis::cmd("UNLINK").arg(&stream[..]).take()).await?;
+        }
+        outcome
+    }
+
+    pub async fn post_reload(&self, queue: &str, argument: &[u8]) -> StoreResult<()> {
+        self.on_queue(queue, |stream| {
+            redis::cmd("XADD")
+                .arg(stream)
+                .arg("MAXLEN")
+                .arg(QUEUE_CAPACITY)
+                .arg("*")
+                .arg("argument")
+                .arg(argument)
+                .take()
+        })
+        .await
+    }
+
+    pub async fn take_reloads(&self, queue: &str, count: usize, timeout: Duration) -> StoreResult<Vec<QueuedReload>> {
+        let claim = |stream: &[u8]| {
+            redis::cmd("XAUTOCLAIM")
+                .arg(stream)
+                .arg(GROUP)
+                .arg(CONSUMER)
+                .arg(millis(timeout))
+                .arg(0)
+                .arg("COUNT")
+                .arg(count)
+                .take()
+        };
+        let abandoned = match self.on_queue::<Vec<Value>>(queue, claim).await {
+            Err(StoreError::Refused(text)) if text.starts_with("NOGROUP") => {
+                let create = |stream: &[u8]| {
+                    redis::cmd("XGROUP").arg("CREATE").arg(stream).arg(GROUP).arg(0).arg("MKSTREAM").take()
+                };
+                self.on_queue::<()>(queue, create).await?;
+                Vec::new()
+            }
+            answer => messages(answer?.into_iter().nth(1)),
+        };
+        if !abandoned.is_empty() {
+            return Ok(abandoned);
+        }
+        let read = |stream: &[u8]| {
+            redis::cmd("XREADGROUP")
+                .arg("GROUP")
+                .arg(GROUP)
+                .arg(CONSUMER)
+                .arg("COUNT")
+                .arg(count)
+                .arg("STREAMS")
+                .arg(stream)
+                .arg(">")
+                .take()
+        };
+        let streams: Vec<Value> = self.on_queue(queue, read).await?;
+        Ok(messages(streams.into_iter().next().and_then(|stream| stream.into_sequence().ok()?.pop())))
+    }
+
+    pub async fn finish_reload(&self, queue: &str, id: &str) -> StoreResult<()> {
+        self.on_queue::<()>(queue, |stream| redis::cmd("XACK").arg(stream).arg(GROUP).arg(id).take()).await?;
+        self.on_queue(queue, |stream| redis::cmd("XDEL").arg(stream).arg(id).take()).await
+    }
+}
+
+fn messages(entries: Option<Value>) -> Vec<QueuedReload> {
+    let message = |entry| {
+        let (id, mut fields): (String, Vec<Vec<u8>>) = parse(entry).ok()?;
+        Some(QueuedReload { id, argument: fields.pop().unwrap_or_default() })
+    };
+    entries.and_then(|entries| entries.into_sequence().ok()).into_iter().flatten().filter_map(message).collect()
+}

@@ -1,0 +1,221 @@
+//! A simulated store, in Tokio's time. A cache uses it through the same code in `remote` as it uses Redis.
+//!
+//! This file is one process's client. `server` does what the Lua scripts do, and `network` lies between the two.
+
+mod network;
+mod process;
+mod server;
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use smallvec::SmallVec;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+pub use self::network::Network;
+pub use self::process::Process;
+use self::server::SimulatedServer;
+use super::MemoryStore;
+use super::remote::{HEARTBEAT_INTERVAL, HEARTBEAT_TTL, HeldLocks, Server};
+use super::types::{
+    Fence, Health, Listener, LockAttempt, LockRequest, Part, Removal, StoreError, StoreResult, TtlChange, Writer,
+};
+use super::waiters::Waiters;
+use crate::key::Key;
+use crate::policy::Ttls;
+use crate::table::Table;
+use crate::tasks::Tasks;
+use crate::time::CoarseInstant;
+use crate::tuning::Tuning;
+
+const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) struct Simulated {
+    process: Process,
+    timeout: Duration,
+    held_locks: HeldLocks,
+    pub(super) waiters: Arc<Waiters>,
+    /// Filters, queues and hashes, which are not simulated.
+    pub(super) memory: MemoryStore,
+    tasks: Tasks,
+}
+
+impl Simulated {
+    pub fn connect(process: &Process, tuning: &Tuning, tasks: &Tasks) -> Arc<Self> {
+        let no_table = Arc::new(Table::new(0, tuning.clock, Default::default()));
+        let store = Arc::new(Self {
+            process: process.clone(),
+            timeout: tuning.redis_timeout,
+            held_locks: HeldLocks::new(tuning),
+            waiters: Arc::default(),
+            memory: MemoryStore::new(no_table, tuning, None),
+            tasks: tasks.clone(),
+        });
+        tasks.repeat(&store, |store| async move {
+            let mut renewals = store.held_locks.renewals();
+            // A hash map's order differs from run to run.
+            renewals.sort_by(|one, other| (one.key.as_str(), one.lease).cmp(&(other.key.as_str(), other.lease)));
+            for renewal in renewals {
+                drop(store.call(&renewal.key, move |server, key| server.renew(key, &renewal.token, renewal.lease)));
+            }
+            Some(store.held_locks.renewal_interval())
+        });
+        store
+    }
+
+    /// Sends a command to the key's server at once.
+    fn call<T: Send + 'static, Command: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static>(
+        &self,
+        key: &Key,
+        command: Command,
+    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+        let (slot, key) = (self.slot(key), key.clone());
+        self.call_slot(slot, move |server| command(server, &key))
+    }
+
+    fn call_slot<T: Send + 'static, Command: FnOnce(&mut SimulatedServer) -> T + Send + 'static>(
+        &self,
+        slot: u16,
+        command: Command,
+    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+        let reply = timeout(self.timeout, self.process.send(slot.into(), command));
+        async { reply.await.map_err(|_| StoreError::TimedOut)?.map_err(|_| StoreError::Unavailable)? }
+    }
+
+    pub fn remove(&self, key: &Key, removal: Removal) -> impl Future<Output = StoreResult<()>> + use<> {
+        self.call(key, move |server, key| server.remove(key, removal))
+    }
+
+    pub async fn raise_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<()> {
+        let (writer, ttl) = (fence.writer.clone(), fence.ttl);
+        self.call(key, move |server, key| server.raise_fence(key, removal, &writer, ttl)).await
+    }
+
+    pub async fn lower_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<bool> {
+        let writer = fence.writer.clone();
+        self.call(key, move |server, key| server.lower_fence(key, removal, &writer)).await
+    }
+
+    pub async fn change_ttl(&self, key: &Key, change: TtlChange) -> StoreResult<bool> {
+        self.call(key, move |server, key| server.change_ttl(key, change)).await
+    }
+
+    pub async fn clear(&self, slots: &[u16]) -> Vec<u16> {
+        let results = join_all(slots.iter().map(|&slot| self.call_slot(slot, SimulatedServer::clear))).await;
+        slots.iter().zip(results).filter_map(|(&slot, result)| result.ok().map(|()| slot)).collect()
+    }
+
+    /// Each server has one slot.
+    pub fn slot(&self, key: &Key) -> u16 {
+        (usize::from(crc16::State::<crc16::XMODEM>::calculate(key.as_bytes())) % self.slot_count()) as u16
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.process.network.server_count
+    }
+
+    pub fn is_reachable(&self, slot: u16) -> bool {
+        self.process.reachable_servers().contains(&slot.into())
+    }
+
+    pub fn is_any_reachable(&self) -> bool {
+        !self.process.reachable_servers().is_empty()
+    }
+
+    pub fn has_outage(&self) -> bool {
+        self.process.reachable_servers().len() < self.slot_count()
+    }
+
+    pub fn health(&self) -> Health {
+        let is_subscribed = self.waiters.is_subscribed.load(Ordering::Relaxed);
+        Health { is_degraded: self.has_outage(), is_subscribed, errors: 0, outages: self.process.outages() }
+    }
+
+    pub async fn subscribe(self: &Arc<Self>, listener: Weak<dyn Listener>) {
+        self.process.subscribe(listener.clone(), Arc::clone(&self.waiters));
+        let mut checked = SmallVec::new();
+        self.heartbeat(&listener, &mut checked).await;
+        let store = Arc::clone(self);
+        self.tasks.spawn_background(async move {
+            loop {
+                let next = Instant::now() + HEARTBEAT_INTERVAL;
+                if store.heartbeat(&listener, &mut checked).await.is_some() {
+                    sleep_until(next).await;
+                    continue;
+                }
+                listener.upgrade().inspect(|listener| listener.coherent_until(CoarseInstant::PAST));
+                store.waiters.is_subscribed.store(false, Ordering::Relaxed);
+                sleep(RESUBSCRIBE_PAUSE).await;
+                checked.clear();
+                store.process.subscribe(listener.clone(), Arc::clone(&store.waiters));
+            }
+        });
+    }
+
+    /// `None` if it was lost. `checked` are the servers that the last one went through.
+    async fn heartbeat(&self, listener: &Weak<dyn Listener>, checked: &mut SmallVec<[usize; 4]>) -> Option<()> {
+        let servers = Some(self.process.reachable_servers()).filter(|servers| !servers.is_empty())?;
+        let sent_at = self.process.clock().now();
+        let echoes = servers.iter().map(|&server| self.process.echo(server));
+        timeout(HEARTBEAT_TTL, join_all(echoes)).await.ok()?;
+        let listener = listener.upgrade()?;
+        if servers != *checked {
+            listener.cleared();
+            *checked = servers;
+        }
+        listener.coherent_until(sent_at + HEARTBEAT_TTL - CoarseInstant::LAG);
+        self.waiters.is_subscribed.store(true, Ordering::Relaxed);
+        Some(())
+    }
+}
+
+impl Server for Simulated {
+    fn get(&self, key: &Key, part: Part) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send {
+        self.call(key, move |server, key| server.get(key, part).cloned())
+    }
+
+    async fn lock(&self, key: &Key, name: &str, request: LockRequest<'_>) -> StoreResult<LockAttempt<String, Vec<u8>>> {
+        let (name, lease) = (name.to_owned(), self.held_locks.lease);
+        let LockRequest::Load { rejected, will_wait, respects_cooldown } = request else {
+            return self.call(key, move |server, key| LockAttempt::Granted(server.grant(key, &name, lease))).await;
+        };
+        let rejected = rejected.filter(|id| !id.needs_recheck).map(|id| id.header.to_vec());
+        self.call(key, move |server, key| {
+            let obstacle = server.obstacle_to_load(key, rejected.as_deref(), will_wait, respects_cooldown);
+            obstacle.unwrap_or_else(|| LockAttempt::Granted(server.grant(key, &name, lease)))
+        })
+        .await
+    }
+
+    async fn store(&self, key: &Key, token: &str, entry: Option<(&[u8], Ttls)>, writer: Writer) -> StoreResult<bool> {
+        let (token, entry) = (token.to_owned(), entry.map(|(bytes, ttls)| (bytes.to_vec(), ttls)));
+        self.call(key, move |server, key| server.store(key, &token, entry, writer)).await
+    }
+
+    fn release(&self, key: &Key, token: &str, cooldown: Duration) {
+        let (token, own_key) = (token.to_owned(), key.clone());
+        drop(self.process.send(self.slot(key).into(), move |server| server.release(&own_key, &token, cooldown)));
+    }
+
+    async fn tag(&self, tag: &Key, ttl: Duration, offered: Option<String>) -> StoreResult<Option<Vec<u8>>> {
+        self.call(tag, move |server, tag| server.tag(tag, ttl, offered)).await
+    }
+
+    async fn discard(&self, key: &Key, write_id: u64) -> StoreResult<bool> {
+        self.call(key, move |server, key| server.discard(key, write_id)).await
+    }
+
+    fn local_time_of(&self, _: &Key, millis: u64) -> CoarseInstant {
+        self.process.network.local_time_of(millis)
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.slot_count() > 1
+    }
+
+    fn held_locks(&self) -> &HeldLocks {
+        &self.held_locks
+    }
+}

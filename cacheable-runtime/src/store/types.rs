@@ -1,0 +1,258 @@
+//! The words of the storage interface: what its operations take and give.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::filter_layout::Layout;
+use crate::codec::{FIXED_BYTES, Stored};
+use crate::error::{BoxError, Error, ErrorKind};
+use crate::key::Key;
+use crate::policy::Ttls;
+use crate::time::CoarseInstant;
+
+pub(crate) type StoreResult<T> = Result<T, StoreError>;
+
+/// Why a store gave no answer.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum StoreError {
+    /// The circuit breaker is open.
+    #[error("Redis is unreachable")]
+    Unavailable,
+    /// The server answers other requests, and this one may still run.
+    #[error("Redis did not answer in time")]
+    TimedOut,
+    #[error("Redis refused: {}", .0.escape_debug())]
+    Refused(String),
+    #[error("the key is in a slot that is moving")]
+    Moving,
+    #[error("the key is on another node")]
+    Redirected { address: String, is_lasting: bool },
+    #[error("Redis gave an answer of the wrong form")]
+    BadReply,
+    /// This process does not read a key while the store has not confirmed its eviction.
+    #[error("an eviction of the key is still to be delivered")]
+    InvalidationPending,
+    /// Another build keeps storing entries that this one cannot use.
+    #[error("the entry keeps changing")]
+    Contended,
+    #[error("a server is unreachable or a slot is moving, so part of the clear finishes in the background")]
+    PartlyCleared,
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::new(ErrorKind::Unavailable, error)
+    }
+}
+
+/// One of the things that a store keeps under a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    Value,
+    Backup,
+    Lock,
+    Tag,
+    Fence,
+}
+
+/// An entry that a store holds.
+pub(crate) enum Seen {
+    Usable(Found),
+    /// There is no `reason` if one of its tags was evicted, since that is no fault.
+    Unusable {
+        id: EntryId,
+        reason: Option<BoxError>,
+    },
+}
+
+impl Seen {
+    pub(super) fn id(&self) -> &EntryId {
+        match self {
+            Self::Usable(Found { id, .. }) | Self::Unusable { id, .. } => id,
+        }
+    }
+}
+
+pub(crate) struct Found {
+    pub id: EntryId,
+    pub value: Stored,
+    /// A store may say "never" to a reader that has no use for it: one without `local` and `refresh_ahead`.
+    pub expires_at: CoarseInstant,
+    /// From its write to its expiry.
+    pub ttl: Duration,
+    pub is_from_memory: bool,
+}
+
+/// Tells one write of an entry from another.
+#[derive(Clone, Debug)]
+pub(crate) struct EntryId {
+    pub(super) write_id: u64,
+    /// The start of the stored bytes, which need not be an entry at all.
+    pub(super) header: SmallVec<[u8; FIXED_BYTES]>,
+    /// Its tags looked evicted, but their shards may have answered before its load created them.
+    pub(super) needs_recheck: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum LockRequest<'a> {
+    /// Gives the entry in place of the lock if there is one, other than the one that the caller has `rejected`.
+    Load {
+        rejected: Option<&'a EntryId>,
+        /// Asks the holder, if there is one, to wake this process when it is done.
+        will_wait: bool,
+        /// The caller has a stale value to serve, so it can leave a key alone that is cooling down.
+        respects_cooldown: bool,
+    },
+    /// Takes the lock from its holder.
+    Put,
+    /// For work that one process does for all. The lock is renewed for as long as it is held.
+    Job,
+}
+
+pub(crate) enum LockAttempt<Lock, Entry = Seen> {
+    Granted(Lock),
+    Found(Entry),
+    /// With the time until the lock lapses, unless it is renewed.
+    Held(Duration),
+    /// A reload has just failed or been queued. With the time until the next may start.
+    CoolingDown(Duration),
+}
+
+impl<Lock, Entry> LockAttempt<Lock, Entry> {
+    pub(super) fn map<L, E>(self, lock: impl FnOnce(Lock) -> L, entry: impl FnOnce(Entry) -> E) -> LockAttempt<L, E> {
+        match self {
+            Self::Granted(granted) => LockAttempt::Granted(lock(granted)),
+            Self::Found(found) => LockAttempt::Found(entry(found)),
+            Self::Held(left) => LockAttempt::Held(left),
+            Self::CoolingDown(left) => LockAttempt::CoolingDown(left),
+        }
+    }
+}
+
+/// Who stores a value.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Writer {
+    /// If it has lost its lock, it changes nothing.
+    Load { began_at: CoarseInstant },
+    /// If it has lost its lock, it cannot know whose value is newer, so it evicts the key.
+    Put,
+}
+
+/// The result of storing under a lock.
+pub(crate) struct Saved {
+    /// The lock and the tags still held, and no fence stood. So no write has named the entry since it was locked.
+    pub is_accepted: bool,
+    /// `None` if there was nothing to store. The old entry is then removed instead.
+    pub ttls: Option<Ttls>,
+    /// Why the value could not be stored.
+    pub refusal: Option<BoxError>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Removal {
+    Evict,
+    /// Leaves the backup.
+    Expire,
+    Tag,
+}
+
+impl Removal {
+    /// The lock comes first: once it is gone, no earlier load can store.
+    pub(super) fn parts(self) -> &'static [Part] {
+        match self {
+            Self::Evict => &[Part::Lock, Part::Backup, Part::Value],
+            Self::Expire => &[Part::Lock, Part::Value],
+            Self::Tag => &[Part::Tag],
+        }
+    }
+}
+
+/// One writer's share in the fences of the keys and tags that it removes together.
+pub(crate) struct Fence {
+    pub(super) writer: String,
+    pub(super) ttl: Duration,
+}
+
+impl Fence {
+    pub fn new(ttl: Duration) -> Self {
+        Self { writer: crate::random::token(), ttl }
+    }
+}
+
+/// How an entry's expiry is to change.
+#[derive(Clone, Copy)]
+pub(crate) enum TtlChange {
+    /// It expires this long from now.
+    Set(Duration),
+    /// A value lives at least `ttl` from now, but not past `max_age` from its write.
+    Extend { ttl: Duration, max_age: Duration },
+}
+
+/// Hears of other processes' invalidations.
+pub(crate) trait Listener: Send + Sync {
+    fn evicted(&self, key: &Key);
+    fn tag_evicted(&self, tag: &Key);
+    /// Everything was evicted, or messages may have been lost.
+    fn cleared(&self);
+    /// A heartbeat has proved that no message is missing. Local copies may be served until this time.
+    fn coherent_until(&self, until: CoarseInstant);
+}
+
+/// The state of the connections.
+#[derive(Default)]
+pub(crate) struct Health {
+    pub is_degraded: bool,
+    pub is_subscribed: bool,
+    pub errors: u64,
+    pub outages: u64,
+}
+
+/// A filter that a store keeps.
+#[derive(Clone, Copy)]
+pub(crate) struct FilterRef<'a> {
+    pub name: &'a str,
+    pub layout: Layout,
+    pub max_age: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Membership {
+    Add,
+    Remove,
+}
+
+/// A reload that a worker has taken from a queue.
+pub(crate) struct QueuedReload {
+    pub id: String,
+    pub argument: Vec<u8>,
+}
+
+/// How many reloads a queue holds. A dropped one is posted again by a later call.
+pub(super) const QUEUE_CAPACITY: usize = 10_000;
+
+/// A small map that all processes share, with a TTL on each field.
+#[derive(Clone, Copy)]
+pub(crate) enum TtlHash {
+    /// The block and allow lists.
+    Callers,
+    /// Each process's report for `top`.
+    Reports,
+}
+
+impl TtlHash {
+    pub const fn capacity(self) -> usize {
+        match self {
+            Self::Callers => 10_000,
+            Self::Reports => 1_000,
+        }
+    }
+}
+
+pub(crate) struct Field {
+    pub name: String,
+    /// `Duration::MAX` for no expiry.
+    pub ttl: Duration,
+    /// Writing an empty one removes the field.
+    pub text: String,
+}

@@ -1,0 +1,95 @@
+//! A decoded value in this process.
+
+use std::any::TypeId;
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::TagCells;
+use crate::codec::{Erased, Stored};
+use crate::instance::Instance;
+use crate::key::Key;
+use crate::time::CoarseInstant;
+
+/// What a reader and an entry must agree on, beside the key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct EntryType {
+    type_id: TypeId,
+    stamp: TypeStamp,
+    has_tags: bool,
+    /// Of the set of tags.
+    digest: u64,
+}
+
+impl EntryType {
+    #[inline(always)]
+    pub fn new(type_id: TypeId, version: u32, tags: &[Key]) -> Self {
+        let is_first = |&(index, tag): &(usize, &Key)| !tags[..index].contains(tag);
+        let hashes = tags.iter().enumerate().filter(is_first).map(|(_, tag)| xxh3_64(tag.as_bytes()));
+        Self {
+            type_id,
+            stamp: TypeStamp::new(type_id, version),
+            has_tags: !tags.is_empty(),
+            digest: hashes.fold(0, u64::wrapping_add),
+        }
+    }
+
+    /// `None` with tags.
+    #[inline(always)]
+    pub(super) fn stamp(&self) -> Option<TypeStamp> {
+        (!self.has_tags).then_some(self.stamp)
+    }
+}
+
+/// An [`EntryType`] without tags, small enough for a bucket. One type's versions never share a stamp. Two types rarely do,
+/// and the value's downcast still tells them apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TypeStamp(u32);
+
+impl TypeStamp {
+    /// A constant, once inlined.
+    #[inline(always)]
+    pub fn new(type_id: TypeId, version: u32) -> Self {
+        Self(foldhash::fast::FixedState::with_seed(0).hash_one(type_id) as u32 ^ version)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub value: Stored,
+    /// The value itself, if that is an `Arc`.
+    pub shortcut: Option<Erased>,
+    pub entry_type: EntryType,
+    /// Of the function that stored it.
+    pub instance: Option<Instance>,
+    /// A plain hit until then.
+    pub fresh_until: CoarseInstant,
+    pub tags: TagCells,
+    pub weight: u32,
+    /// `None` for a copy of another store's entry, which may be served only while invalidations are arriving.
+    pub lifetime: Option<Box<Lifetime>>,
+}
+
+/// The times of an entry in the memory store.
+#[derive(Clone)]
+pub(crate) struct Lifetime {
+    pub write_id: u64,
+    pub written_at: CoarseInstant,
+    /// After `fresh_until` it is due for a refresh, and after this it is a backup.
+    pub expires_at: CoarseInstant,
+    /// How long it lasts as a backup.
+    pub backup_ttl: Duration,
+    pub backup_until: CoarseInstant,
+}
+
+impl Entry {
+    /// Moves the expiry of an entry in the memory store, with its refresh point and its backup.
+    pub fn set_expiry(&mut self, expires_at: CoarseInstant) {
+        if let Some(lifetime) = &mut self.lifetime {
+            self.fresh_until = expires_at - lifetime.expires_at.since(self.fresh_until);
+            lifetime.expires_at = expires_at;
+            lifetime.backup_until = expires_at + lifetime.backup_ttl;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The builder's settings that a running cache needs, and the delays that follow from them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::codec::Codec;
+use crate::error::Error;
+use crate::key::Key;
+use crate::time::Clock;
+
+pub(crate) type EvictionHook = Arc<dyn Fn(&Key, &Error) + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Tuning {
+    pub default_ttl: Duration,
+    /// How long a lock outlives its process.
+    pub lease: Duration,
+    pub max_hold: Duration,
+    pub redis_timeout: Duration,
+    pub max_unlocked_loads: usize,
+    pub local_capacity: u64,
+    pub codec: Codec,
+    pub audit: f64,
+    pub hot_rate: u32,
+    pub on_failed_eviction: Option<EvictionHook>,
+    pub clock: Clock,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            default_ttl: Duration::from_secs(30 * 60),
+            lease: Duration::from_secs(3),
+            max_hold: Duration::from_secs(60),
+            redis_timeout: Duration::from_millis(250),
+            max_unlocked_loads: 32,
+            local_capacity: 64 << 20,
+            codec: Codec::default(),
+            audit: 0.0,
+            hot_rate: 100,
+            on_failed_eviction: None,
+            clock: Clock::Coarse,
+        }
+    }
+}
+
+/// `Builder::lease` lists these for users.
+impl Tuning {
+    /// A write that failed may still commit, so its eviction is repeated after this time.
+    pub fn repeat_eviction_delay(&self) -> Duration {
+        self.lease
+    }
+
+    /// How long an audit waits for the eviction of a write that has committed.
+    pub fn audit_delay(&self) -> Duration {
+        self.lease
+    }
+
+    /// After this time, another worker takes over a queued reload.
+    pub fn queue_visibility_timeout(&self) -> Duration {
+        self.lease
+    }
+
+    /// How often a filter with a source is checked.
+    pub fn filter_poll_interval(&self) -> Duration {
+        self.lease
+    }
+
+    /// How often a process asks for a job that another one leads.
+    pub fn job_poll_interval(&self) -> Duration {
+        self.lease / 6
+    }
+}
+
+/// Calls one of the application's hooks, whose panic must not cost the cache a task or an invalidation.
+pub(crate) fn call_hook(hook: impl FnOnce()) {
+    if catch_unwind(AssertUnwindSafe(hook)).is_err() {
+        tracing::error!("a hook of the cache panicked");
+    }
+}

@@ -1,0 +1,14 @@
+//! Compiles the Rust in the manual.
+
+#![cfg(doctest)]
+
+macro_rules! pages {
+    ($($page:ident)*) => {$(
+        #[doc = include_str!(concat!(stringify!($page), ".md"))]
+        mod $page {}
+    )*};
+}
+pages!(failures options values writes warming settings operations testing);
+
+#[doc = include_str!("../README.md")]
+mod readme {}
