@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cacheable_runtime::{cache_evict, cache_put, cacheable, key};
-use cacheable_suite::proxy::Mode;
-use cacheable_suite::until;
+use testkit::proxy::Mode;
+use testkit::until;
 
 use crate::app::*;
 use crate::stage::Stage;
@@ -191,6 +191,7 @@ async fn a_replay_evicts_the_outer_entry_again(stage: Stage) {
     stage.topology.servers[inner].run::<()>("ACL SETUSER default -unlink");
     writer.cache.evict_all([key!("user:<id>"), key!("outer:<id>")]).await.unwrap_err();
     assert_eq!(outer(&reader, id).await, Ok(Some(1)));
+    assert_eq!(outer(&writer, id).await, Ok(Some(2)), "the writer reads its own write");
     stage.topology.servers[inner].run::<()>("ACL SETUSER default +unlink");
     until("it is replayed", async || writer.cache.stats().pending_changes == 0).await;
     assert_eq!(outer(&reader, id).await, Ok(Some(2)));
