@@ -51,6 +51,7 @@ impl Auditor {
         self.tasks.spawn_background(async move {
             tokio::time::sleep(delay).await;
             if invalidator.remove_if_current(&key, &tags, &id).await == Ok(true) {
+                let key = function.shown(&key);
                 tracing::error!(function = function.name, %key, "the cached value was out of date: a write does not evict this key");
                 function.count(Count::Mismatches);
             }

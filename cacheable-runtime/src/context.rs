@@ -11,8 +11,9 @@ use tokio::task::futures::TaskLocalFuture;
 use crate::access::Caller;
 use crate::inner::{Cache, Inner};
 use crate::invalidator::Invalidation;
-use crate::key::{Key, distinct_tags};
+use crate::key::Key;
 use crate::metrics::Site;
+use crate::namespace::tags_of_entry;
 
 pub(crate) static INSTALLED: OnceLock<Cache> = OnceLock::new();
 
@@ -28,6 +29,10 @@ pub(crate) struct Context {
     pub body: Option<Arc<Body>>,
     /// Inside `deferred`: the invalidations that wait for its end.
     pub deferred: Option<Postponed>,
+    /// Inside `deferred_with_hits`, and inside no `deferred`.
+    pub serves_hits: bool,
+    /// Inside `Cache::refreshing`.
+    pub is_refreshing: bool,
     /// The invalidations of the innermost write. An attribute that is stacked on it adds its own.
     pub write: Option<Postponed>,
     pub caller: Option<Arc<Caller>>,
@@ -60,27 +65,48 @@ pub(crate) struct LoaderCall {
 
 /// Invalidations that wait for the end of an enclosing future. A detached write can outlive that, and finds it closed.
 #[derive(Clone)]
-pub(crate) struct Postponed(Arc<Mutex<Option<InvalidationsByCache>>>);
+pub(crate) struct Postponed(Arc<Mutex<Option<Waiting>>>);
+
+#[derive(Default)]
+struct Waiting {
+    groups: InvalidationsByCache,
+    /// The keys and tags in `groups`, if reads are to ask for them.
+    removed: Option<HashSet<Key>>,
+}
 
 pub(crate) type InvalidationsByCache = Vec<(Cache, Vec<Invalidation>)>;
 
 impl Postponed {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(Some(Vec::new()))))
+        Self(Arc::new(Mutex::new(Some(Waiting::default()))))
+    }
+
+    /// One that can answer [`may_remove`](Self::may_remove) with false.
+    pub fn indexed() -> Self {
+        Self(Arc::new(Mutex::new(Some(Waiting { groups: Vec::new(), removed: Some(HashSet::default()) }))))
     }
 
     /// Takes the invalidations out of the list, unless it is closed.
     pub fn take_over(&self, cache: &Cache, list: &mut Vec<Invalidation>) {
-        let mut groups = self.0.lock();
-        let Some(groups) = groups.as_mut().filter(|_| !list.is_empty()) else { return };
+        let mut waiting = self.0.lock();
+        let Some(Waiting { groups, removed }) = waiting.as_mut().filter(|_| !list.is_empty()) else { return };
+        if let Some(removed) = removed {
+            removed.extend(list.iter().filter_map(Invalidation::removal).map(|(_, key)| key.clone()));
+        }
         match groups.iter_mut().find(|(known, _)| Arc::ptr_eq(&known.inner, &cache.inner)) {
             Some((_, known)) => known.append(list),
             None => groups.push((cache.clone(), std::mem::take(list))),
         }
     }
 
+    fn may_remove(&self, key: &Key, tags: &[Key]) -> bool {
+        let waiting = self.0.lock();
+        let removed = waiting.as_ref().and_then(|waiting| waiting.removed.as_ref());
+        removed.is_none_or(|removed| removed.contains(key) || tags.iter().any(|tag| removed.contains(tag)))
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.lock().as_ref().is_none_or(Vec::is_empty)
+        self.0.lock().as_ref().is_none_or(|waiting| waiting.groups.is_empty())
     }
 
     pub fn is_open(&self) -> bool {
@@ -88,7 +114,7 @@ impl Postponed {
     }
 
     pub fn close(&self) -> InvalidationsByCache {
-        self.0.lock().take().unwrap_or_default()
+        self.0.lock().take().unwrap_or_default().groups
     }
 }
 
@@ -116,13 +142,14 @@ impl Context {
     }
 
     /// Whether a read skips the cache: inside `deferred`, or inside a body that loads or changes the same entry.
+    ///
+    /// The key is as the store knows it, and the tags are as the attribute gave them.
     #[inline]
-    pub fn skips_cache(&self, cache: &Inner, key: &Key, tags: &[Key]) -> bool {
-        let evicts_tag = |body: &Body| {
-            !body.tags.is_empty() && distinct_tags(tags).iter().flatten().any(|tag| body.tags.contains(tag))
-        };
-        self.deferred.is_some()
-            || (self.body.is_some() && self.is_inside(cache, |body| body.keys.contains(key) || evicts_tag(body)))
+    pub fn skips_cache(&self, cache: &Cache, key: &Key, tags: &[Key]) -> bool {
+        let all_tags = || tags_of_entry(cache.own_namespace(), tags).unwrap_or_default();
+        let evicts_tag = |body: &Body| !body.tags.is_empty() && all_tags().iter().any(|tag| body.tags.contains(tag));
+        self.deferred.as_ref().is_some_and(|deferred| !self.serves_hits || deferred.may_remove(key, &all_tags()))
+            || (self.body.is_some() && self.is_inside(&cache.inner, |body| body.keys.contains(key) || evicts_tag(body)))
     }
 
     /// A read inside a load must not use the near cache. That can be a second old, and the load would store what it
@@ -180,7 +207,12 @@ impl Target<'_> {
     /// The installed cache is borrowed, which spares threads a contended reference count.
     pub(crate) fn cache(self) -> Option<Cow<'static, Cache>> {
         let cache = self.with(|cache, _| {
-            let installed = INSTALLED.get().filter(|installed| Arc::ptr_eq(&installed.inner, &cache.inner));
+            let is_same = |installed: &&Cache| {
+                Arc::ptr_eq(&installed.inner, &cache.inner)
+                    && installed.namespace.is_none()
+                    && cache.namespace.is_none()
+            };
+            let installed = INSTALLED.get().filter(is_same);
             Some(installed.map_or_else(|| Cow::Owned(cache.clone()), Cow::Borrowed))
         });
         if cache.is_none() && matches!(self, Self::Current) {

@@ -8,8 +8,9 @@ use crate::codec::{
 };
 use crate::error::BoxError;
 use crate::instance::Instance;
-use crate::key::{Key, distinct_tags};
+use crate::key::Key;
 use crate::metrics::{Function, Warning};
+use crate::namespace::{Namespace, qualify, tags_of_entry};
 use crate::policy::{Policy, Ttls};
 use crate::random::nonce;
 use crate::size_estimate::SizeEstimate;
@@ -43,6 +44,8 @@ pub(crate) struct EntrySpec {
     pub codec: Codec,
     pub size: &'static SizeEstimate,
     default_ttl: Duration,
+    /// By a setting, which also wins over a `ttl` expression.
+    is_ttl_overridden: bool,
     can_be_absent: bool,
 }
 
@@ -68,37 +71,43 @@ impl Loaded {
 
 impl EntrySpec {
     /// `None`, with a warning, if the call cannot be cached.
-    pub fn new(declared: Declared<'_>, function: &Function, tuning: &Tuning) -> Option<Self> {
+    pub fn new(
+        declared: Declared<'_>,
+        namespace: Option<&Namespace>,
+        function: &Function,
+        tuning: &Tuning,
+    ) -> Option<Self> {
         let Declared { key, tags, policy, value_type, can_be_absent } = declared;
+        let key = qualify(namespace, key.clone());
         if key.is_broken() || tags.iter().any(Key::is_broken) {
-            function.warn_once(
-                Warning::BrokenKey,
-                key,
-                &"an argument's Display or Serialize failed, or it is too deep",
-            );
+            let reason = "an argument's Display or Serialize failed, or it is too deep";
+            function.warn_once(Warning::BrokenKey, &key, &reason);
             return None;
         }
-        let Some(all_tags) = distinct_tags(tags) else {
-            function.count_unstorable(key, &"a list gives it over 255 tags");
+        let Some(all_tags) = tags_of_entry(namespace, tags) else {
+            function.count_unstorable(&key, &"a list gives it over 255 tags");
             return None;
         };
+        let entry_type = EntryType::new(value_type.id, policy.version, tags);
+        let policy = function.overrides.apply(*policy);
         Some(Self {
-            key: key.clone(),
+            key,
             tags: all_tags,
-            policy: *policy,
+            policy,
             value_type,
-            entry_type: EntryType::new(value_type.id, policy.version, tags),
+            entry_type: if namespace.is_some() { entry_type.in_namespace() } else { entry_type },
             instance: policy.instance.and_then(|path| function.instance(path)),
             codec: tuning.codec,
             size: function.entry_size,
             default_ttl: policy.ttl.unwrap_or(tuning.default_ttl),
+            is_ttl_overridden: function.overrides.ttl.is_some(),
             can_be_absent,
         })
     }
 
     /// Draws the entry's TTLs. `None` if the options say not to store the value, and an error if it cannot be stored.
     pub fn ttls(&self, loaded: &Loaded) -> Result<Option<Ttls>, BoxError> {
-        let ttl = loaded.ttl.unwrap_or(self.default_ttl);
+        let ttl = loaded.ttl.filter(|_| !self.is_ttl_overridden).unwrap_or(self.default_ttl);
         Ok(match (&loaded.value, loaded.ttl_of_value) {
             _ if loaded.is_excluded || loaded.is_from_backup => None,
             (Err(limit), _) => return Err((*limit).into()),
@@ -106,6 +115,7 @@ impl EntrySpec {
             _ if self.value_type.is_result() => {
                 return Err("the value is itself a `Result`, which could hold an error".into());
             }
+            (_, Some(own)) if self.is_ttl_overridden => self.policy.ttls_within(own.min(ttl)),
             (_, Some(ttl)) => self.policy.ttls_within(ttl),
             (_, None) => self.policy.ttls_of_value(ttl),
         })

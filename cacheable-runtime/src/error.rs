@@ -4,6 +4,8 @@ use std::error::Error as StdError;
 use std::fmt::Display;
 use std::time::Duration;
 
+use crate::trace;
+
 pub(crate) type BoxError = Box<dyn StdError + Send + Sync>;
 
 /// A failure of set-up or of an explicit operation. Annotated functions never return one.
@@ -44,8 +46,9 @@ impl Error {
         &self.undelivered
     }
 
-    pub(crate) fn with_undelivered(undelivered: Vec<String>) -> Self {
+    pub(crate) fn with_undelivered(undelivered: Vec<String>, logs_keys: bool) -> Self {
         let first = undelivered[..undelivered.len().min(3)].join("; ");
+        let first = trace::shown(logs_keys, &first);
         let message = format!("{} changes never reached Redis, among them: {first}", undelivered.len());
         Self { undelivered, ..Self::new(ErrorKind::Undelivered, message) }
     }

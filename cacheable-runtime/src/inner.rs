@@ -1,5 +1,6 @@
 //! What a cache is made of. Each component owns its data and knows nothing of this module.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::fast::SeedableRandomState;
@@ -9,14 +10,17 @@ use crate::audit::Auditor;
 use crate::filter::{Filter, Filters};
 use crate::hot_keys::HotKeys;
 use crate::invalidator::Invalidator;
+use crate::key::Key;
 use crate::limiter::LoadLimiter;
-use crate::metrics::Functions;
+use crate::metrics::{Function, Functions};
 use crate::monitor::{Monitor, TrafficSampler};
+use crate::namespace::{Namespace, qualify, qualify_name};
 use crate::near::NearCache;
 use crate::store::{MemoryStore, Store};
+use crate::switch::Switch;
 use crate::table::Table;
 use crate::tasks::Tasks;
-use crate::tuning::Tuning;
+use crate::tuning::{Mode, Tuning};
 
 /// A handle to a cache. Clones are cheap and share everything.
 ///
@@ -44,12 +48,14 @@ use crate::tuning::Tuning;
 #[derive(Clone)]
 pub struct Cache {
     pub(crate) inner: Arc<Inner>,
+    pub(crate) namespace: Option<Arc<Namespace>>,
 }
 
 /// Aligned, so that counting references to it does not slow down its readers.
 #[repr(align(128))]
 pub(crate) struct Inner {
     pub tuning: Tuning,
+    pub switch: Switch,
     pub store: Store,
     /// Where a local hit looks: the near cache's copies, or all entries of an in-memory cache.
     pub local: Arc<Table>,
@@ -94,7 +100,8 @@ impl Cache {
             auditor: Auditor::new(tuning.audit_delay(), Arc::clone(&invalidator), tasks.clone()),
             hot_keys: Arc::new(HotKeys::new(tuning.hot_rate, store.clone(), tasks.clone())),
             callers: Arc::new(CallerLists::new(store.clone(), tasks.clone())),
-            functions: Functions::default(),
+            functions: Functions::new(&tuning),
+            switch: Switch::new(&tuning),
             sampler: TrafficSampler::new(monitor),
             tuning,
             store,
@@ -104,7 +111,29 @@ impl Cache {
             filters,
             tasks,
         };
-        Self { inner: Arc::new(inner) }
+        Self { inner: Arc::new(inner), namespace: None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn own_namespace(&self) -> Option<&Namespace> {
+        self.namespace.as_deref()
+    }
+
+    /// The key or tag as the store knows it.
+    pub(crate) fn qualify(&self, key: Key) -> Key {
+        qualify(self.own_namespace(), key)
+    }
+
+    pub(crate) fn qualify_name<'a>(&self, name: &'a str) -> Cow<'a, str> {
+        qualify_name(self.own_namespace(), name)
+    }
+}
+
+impl Inner {
+    /// False if the mode or a setting has turned the function off.
+    #[inline]
+    pub fn caches(&self, function: &Function) -> bool {
+        self.switch.is_plain() || (self.switch.mode() == Mode::Normal && !function.overrides.is_off())
     }
 }
 

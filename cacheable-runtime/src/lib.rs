@@ -67,6 +67,7 @@ mod limiter;
 mod monitor;
 mod near;
 mod single_flight;
+mod switch;
 
 // Where entries are kept.
 mod store;
@@ -80,13 +81,17 @@ mod instance;
 mod key;
 mod metrics;
 mod miss_streak;
+mod namespace;
+mod overrides;
 mod policy;
+mod queued;
 mod random;
 mod rules;
 mod shape;
 mod size_estimate;
 mod tasks;
 mod time;
+mod trace;
 mod tuning;
 mod type_names;
 
@@ -171,15 +176,17 @@ pub use crate::error::{Error, ErrorKind, Overloaded};
 pub use crate::filter::Filter;
 #[cfg(feature = "tower")]
 pub use crate::handle::guard::{Guard, GuardLayer};
-pub use crate::handle::{Builder, Callers, FilterHandle, Settings};
+pub use crate::handle::{Builder, Callers, EntryHandle, FilterHandle, Settings, deferred, deferred_with_hits};
 pub use crate::inner::Cache;
 pub use crate::key::Key;
 pub use crate::metrics::{Counts, Stats};
 pub use crate::monitor::{Alarm, Monitor, Ranked, Traffic};
+pub use crate::overrides::Overrides;
 pub use crate::policy::Policy;
 pub use crate::refresh::{Loader, Progress, WarmUp};
 pub use crate::store::FilterStatus;
 pub use crate::store::redis::Credentials;
+pub use crate::tuning::Mode;
 
 /// What generated code and `cacheable-cli` call. It may change in any release.
 #[doc(hidden)]

@@ -7,12 +7,15 @@ use crate::inner::Inner;
 use crate::metrics::Stats;
 use crate::monitor::{Report, TICK};
 use crate::store::{Field, TtlHash};
+use crate::tuning::Mode;
 
 pub(crate) fn stats(inner: &Inner) -> Stats {
     let health = inner.store.health();
     let mut stats = Stats::of(&inner.functions);
     stats.is_degraded = health.is_degraded;
     stats.is_subscribed = health.is_subscribed;
+    stats.is_evict_only = inner.switch.mode() == Mode::EvictOnly;
+    stats.evictions = inner.invalidator.evictions();
     stats.outages = health.outages;
     stats.redis_errors = health.errors;
     stats.failed_evictions = inner.invalidator.failed_evictions();

@@ -7,12 +7,27 @@ use std::time::Duration;
 use crate::codec::Codec;
 use crate::error::Error;
 use crate::key::Key;
+use crate::overrides::Overrides;
 use crate::time::Clock;
 
 pub(crate) type EvictionHook = Arc<dyn Fn(&Key, &Error) + Send + Sync>;
 
+/// What a cache does, for [`Cache::set_mode`](crate::Cache::set_mode).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// It caches.
+    #[default]
+    Normal,
+    /// Reads run their bodies, within the load limits, and store nothing. Puts evict. Evictions and admits go on, so the
+    /// entries are still right when the mode ends.
+    EvictOnly,
+}
+
 #[derive(Clone)]
 pub(crate) struct Tuning {
+    /// At the start.
+    pub mode: Mode,
     pub default_ttl: Duration,
     /// How long a lock outlives its process.
     pub lease: Duration,
@@ -23,6 +38,9 @@ pub(crate) struct Tuning {
     pub codec: Codec,
     pub audit: f64,
     pub hot_rate: u32,
+    /// With the ends of functions' paths. A later one wins.
+    pub overrides: Vec<(String, Overrides)>,
+    pub logs_keys: bool,
     pub on_failed_eviction: Option<EvictionHook>,
     pub clock: Clock,
 }
@@ -30,6 +48,7 @@ pub(crate) struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self {
+            mode: Mode::Normal,
             default_ttl: Duration::from_secs(30 * 60),
             lease: Duration::from_secs(3),
             max_hold: Duration::from_secs(60),
@@ -39,6 +58,8 @@ impl Default for Tuning {
             codec: Codec::default(),
             audit: 0.0,
             hot_rate: 100,
+            overrides: Vec::new(),
+            logs_keys: true,
             on_failed_eviction: None,
             clock: Clock::Coarse,
         }

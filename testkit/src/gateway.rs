@@ -84,7 +84,7 @@ impl Rules {
         let keys = match name.as_str() {
             _ if is_script => 3..3 + str::from_utf8(words.get(2)?).ok()?.parse::<usize>().ok()?,
             "MGET" | "UNLINK" => 1..words.len(),
-            "GET" | "PTTL" => 1..2,
+            "GET" | "GETRANGE" | "PTTL" => 1..2,
             _ => 0..0,
         };
         if let Self::Twemproxy { hashes_tags } = self {

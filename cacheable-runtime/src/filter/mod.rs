@@ -17,6 +17,7 @@ use tokio::time::timeout;
 pub use self::spec::Filter;
 use self::spec::{Kind, member_text};
 use crate::error::{BoxError, Error, ErrorKind};
+use crate::namespace::plain_name;
 use crate::store::{FilterRef, FilterStatus, Job, Layout, Members, Membership, Store, StoreResult};
 use crate::tasks::Tasks;
 use crate::tuning::{Tuning, call_hook};
@@ -53,15 +54,21 @@ impl Filters {
         Self { known: specs.into_iter().map(live).collect(), warned_of: Mutex::default() }
     }
 
-    pub fn get(&self, name: &str) -> Option<&Arc<LiveFilter>> {
-        self.known.get(name)
+    /// The name may be qualified by a namespace, whose filter has the same description and members of its own.
+    pub fn get(&self, name: &str) -> Option<Arc<LiveFilter>> {
+        let filter = self.known.get(plain_name(name))?;
+        Some(if filter.name() == name {
+            Arc::clone(filter)
+        } else {
+            Arc::new(LiveFilter::new(filter.spec.for_namespace(name), filter.store.clone()))
+        })
     }
 
     /// For a name from an attribute, where a mistake cannot be an error.
-    pub fn named(&self, name: &str) -> Option<&Arc<LiveFilter>> {
+    pub fn named(&self, name: &str) -> Option<Arc<LiveFilter>> {
         let filter = self.get(name);
-        if filter.is_none() && self.warned_of.lock().insert(name.to_owned()) {
-            tracing::warn!(filter = name, "the cache has no such filter, so every id is let through");
+        if filter.is_none() && self.warned_of.lock().insert(plain_name(name).to_owned()) {
+            tracing::warn!(filter = plain_name(name), "the cache has no such filter, so every id is let through");
         }
         filter
     }

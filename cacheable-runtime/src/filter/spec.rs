@@ -93,6 +93,15 @@ impl Filter {
         Self { rebuild_every: Some(interval), ..self }
     }
 
+    /// The application's functions know nothing of namespaces, so there is no source, and a custom filter rules out nothing.
+    pub(super) fn for_namespace(&self, qualified_name: &str) -> Self {
+        let kind = match self.kind {
+            Kind::Stored(layout) => Kind::Stored(layout),
+            Kind::Custom(_) => Kind::Custom(Arc::new(|_| true)),
+        };
+        Self { max_age: self.max_age, ..Self::new(qualified_name.to_owned(), kind) }
+    }
+
     pub(super) fn validate(&self) -> Result<(), Error> {
         check_name("filter", &self.name)?;
         let problem = match &self.kind {

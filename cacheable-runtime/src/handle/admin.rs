@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::FilterHandle;
-pub use super::settings::duration as parse_duration;
+pub use super::settings::{duration as parse_duration, mode as parse_mode};
 use crate::codec::{Encoding, Header};
 use crate::error::Error;
 use crate::filter::{Filter, LiveFilter};
@@ -16,6 +16,7 @@ pub use crate::monitor::{Report, rank};
 use crate::store::redis::Redis;
 pub use crate::store::redis::{Finding, Severity};
 use crate::store::{Membership, Part, TtlHash};
+use crate::tuning::Mode;
 
 /// What Redis holds for a key. A time of `Duration::MAX` is no expiry.
 pub struct Inspection<T> {
@@ -50,7 +51,7 @@ pub fn prefix(cache: &Cache) -> Result<&str, Error> {
 }
 
 pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Result<Inspection<T>, Error> {
-    let redis = redis(cache)?;
+    let (redis, key) = (redis(cache)?, &cache.qualify(key.clone()));
     let read = async |part| Ok::<_, Error>(redis.read(key, part).await?.zip(redis.time_left(key, part).await?));
     let decode = |(bytes, left): (Vec<u8>, Duration)| (content(&bytes), left);
     Ok(Inspection {
@@ -62,6 +63,7 @@ pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Re
 
 /// Whether Redis holds the tag, or else the entry, its backup or its lock.
 pub async fn exists(cache: &Cache, key: &Key, is_tag: bool) -> Result<bool, Error> {
+    let key = &cache.qualify(key.clone());
     let parts: &[Part] = if is_tag { &[Part::Tag] } else { &[Part::Value, Part::Backup, Part::Lock] };
     for &part in parts {
         if redis(cache)?.time_left(key, part).await?.is_some() {
@@ -96,6 +98,7 @@ pub async fn reports(cache: &Cache) -> Result<Vec<(String, Report)>, Error> {
 /// The filter of this name in Redis, of whichever kind has been built. Its size is read from there.
 pub async fn filter(cache: &Cache, name: &str) -> Result<Option<(&'static str, FilterHandle)>, Error> {
     check_name("filter", name)?;
+    let name = &*cache.qualify_name(name);
     for (kind, spec) in [("bloom", Filter::bloom(name, 1, 0.01)), ("bitmap", Filter::bitmap(name))] {
         let handle =
             FilterHandle { cache: cache.clone(), filter: Arc::new(LiveFilter::new(spec, cache.inner.store.clone())) };
@@ -111,6 +114,15 @@ pub async fn filter(cache: &Cache, name: &str) -> Result<Option<(&'static str, F
 pub async fn add_member(filter: &FilterHandle, member: &str) -> Result<(), Error> {
     let member = filter.text(member)?;
     Ok(filter.filter.change(&member, Membership::Add).await?)
+}
+
+/// The mode that all processes follow.
+pub async fn fleet_mode(cache: &Cache) -> Result<Mode, Error> {
+    Ok(cache.inner.store.fleet_mode().await?)
+}
+
+pub async fn set_fleet_mode(cache: &Cache, mode: Mode) -> Result<(), Error> {
+    Ok(cache.inner.store.set_fleet_mode(mode).await?)
 }
 
 pub async fn diagnose(cache: &Cache) -> Result<Vec<Finding>, Error> {

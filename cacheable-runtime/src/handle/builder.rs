@@ -14,19 +14,20 @@ use crate::filter::{Filter, Filters};
 use crate::inner::{Cache, Parts};
 use crate::key::{Key, check_name};
 use crate::monitor::Monitor;
+use crate::overrides::Overrides;
 use crate::policy::Policy;
-use crate::reporting;
 use crate::store::redis::{Access, Credentials, Location, Redis, Secret};
 use crate::store::{Listener, Store};
 use crate::tasks::Tasks;
 use crate::time::Clock;
-use crate::tuning::Tuning;
+use crate::tuning::{Mode, Tuning};
+use crate::{reporting, switch};
 
 /// Makes a [`Cache`].
 ///
 /// Say where it is kept, with [`redis`](Self::redis), [`redis_cluster`](Self::redis_cluster),
 /// [`redis_sentinel`](Self::redis_sentinel) or [`in_memory`](Self::in_memory). A later call of a method overrides an
-/// earlier one, except that filters add up.
+/// earlier one, except that filters and functions' overrides add up.
 ///
 /// ```no_run
 /// # async fn start() -> Result<(), cacheable_runtime::Error> {
@@ -171,6 +172,24 @@ impl Builder {
     /// Adds a filter.
     pub fn filter(mut self, filter: Filter) -> Self {
         self.filters.push(filter);
+        self
+    }
+
+    /// The mode at the start. [`Cache::set_mode`] changes it later.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.tuning.mode = mode;
+        self
+    }
+
+    /// Overrides options of the functions whose path ends in `name`, such as `"find"` or `"UserRepo::find"`. Calls add up.
+    pub fn function(mut self, name: impl Into<String>, overrides: Overrides) -> Self {
+        self.tuning.overrides.push((name.into().trim().to_owned(), overrides));
+        self
+    }
+
+    /// Whether logs and spans may show keys, and messages that can quote a value. True by default.
+    pub fn log_keys(mut self, log_keys: bool) -> Self {
+        self.tuning.logs_keys = log_keys;
         self
     }
 
@@ -337,7 +356,14 @@ impl Builder {
     }
 }
 
+/// Starts to hear what other processes evict, and what mode an operator sets.
 async fn subscribe(cache: &Cache) {
+    if !cache.inner.store.is_shared() {
+        return;
+    }
+    let inner = Arc::downgrade(&cache.inner);
+    let set_mode = move |mode| inner.upgrade().iter().for_each(|inner| inner.switch.set_fleet(mode));
+    switch::follow_fleet(cache.inner.store.clone(), &cache.inner.tasks, set_mode).await;
     let listener: Arc<dyn Listener> = cache.inner.near.clone();
     cache.inner.store.subscribe(Arc::downgrade(&listener)).await;
 }

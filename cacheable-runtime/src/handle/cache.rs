@@ -1,29 +1,29 @@
 //! The public methods of [`Cache`].
 
 use std::fmt::{self, Display};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::Either;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Builder, Callers, FilterHandle};
+use super::{Builder, Callers, EntryHandle, FilterHandle, deferred};
 use crate::context::{Context, INSTALLED, Target};
 use crate::error::{Error, ErrorKind};
 use crate::inner::Cache;
 use crate::invalidator::Invalidation;
 use crate::key::Key;
-use crate::macro_support::{LocalResult, LookupResult};
-use crate::metrics::{Site, Stats};
+use crate::metrics::Stats;
 use crate::monitor::Traffic;
+use crate::namespace::Namespace;
 use crate::policy::Policy;
 use crate::refresh::Loader;
 use crate::reporting;
-use crate::shape::{ResultOption, Shape};
 use crate::store::{Listener, Removal, TtlChange};
 use crate::time::CoarseInstant;
-use crate::write::deferred::{deferred, deliver_or_defer};
+use crate::tuning::Mode;
+use crate::write::deferred::deliver_or_defer;
 use crate::write::{MAX_LIST_KEYS, TOO_MANY_KEYS};
 
 /// Setting up.
@@ -77,7 +77,7 @@ impl Cache {
         inner.tasks.join().await;
         undelivered.sort_unstable();
         undelivered.extend(std::iter::repeat_n("finish a detached write".to_owned(), unfinished_writes));
-        if undelivered.is_empty() { Ok(()) } else { Err(Error::with_undelivered(undelivered)) }
+        if undelivered.is_empty() { Ok(()) } else { Err(Error::with_undelivered(undelivered, inner.tuning.logs_keys)) }
     }
 }
 
@@ -105,20 +105,21 @@ impl Cache {
         T: Serialize + DeserializeOwned + Clone + Send + Sync + 'static,
         Load: Future<Output = Result<Option<T>, E>>,
     {
-        static SITE: Site = Site::new(|| "get_or_load");
-        let call = match Shape::<ResultOption<T, E>>::NEW.reader(&SITE, policy).begin(
-            Target::Explicit(self),
-            &key.into(),
-            &[],
-        ) {
-            LocalResult::Hit(output) => return output,
-            LocalResult::Miss(call) => call,
-        };
-        let permit = match call.lookup().await {
-            LookupResult::Answer(output) => return output,
-            LookupResult::Load(permit) => permit,
-        };
-        permit.load(pin!(async { loader().await })).await
+        self.entry(key, policy).get_or_load(loader).await
+    }
+
+    /// One entry, for code without the attribute: with tags and a filter, to read without loading, or to put.
+    pub fn entry(&self, key: impl Into<Key>, policy: &Policy) -> EntryHandle<'_> {
+        EntryHandle::new(self, key.into(), *policy)
+    }
+
+    /// Makes the reads inside the future run their bodies and store the results, even where an entry is fresh. If a body
+    /// fails, its caller gets the error and the old entry stays.
+    ///
+    /// It holds for every cache that the future uses, and it does not reach spawned tasks.
+    pub fn refreshing<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        let future = self.scope_namespace(future);
+        async move { Context { is_refreshing: true, ..Context::current() }.around(future).await }
     }
 
     /// Names a way to call an annotated function, for warm-up, schedules and the reload queue.
@@ -138,7 +139,8 @@ impl Cache {
         Loader::new(self.clone(), name, call)
     }
 
-    /// The filter that the builder was given under this name.
+    /// The filter that the builder was given under this name. In a namespace it has members of its own, and lets
+    /// everything through until you rebuild it there.
     ///
     /// # Errors
     /// If there is none.
@@ -146,9 +148,10 @@ impl Cache {
         let filter = self
             .inner
             .filters
-            .get(name)
+            .get(&self.qualify_name(name))
+            .filter(|_| !name.contains('%'))
             .ok_or_else(|| Error::setting("filter", format_args!("none is named {name:?}")))?;
-        Ok(FilterHandle { cache: self.clone(), filter: Arc::clone(filter) })
+        Ok(FilterHandle { cache: self.clone(), filter })
     }
 }
 
@@ -182,46 +185,79 @@ impl Cache {
         let mut changes = Vec::with_capacity(keys.len());
         for key in keys {
             let keys = key.with_items(MAX_LIST_KEYS).ok_or_else(|| Error::setting("key", TOO_MANY_KEYS))?;
-            changes.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, key)));
+            changes.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, self.qualify(key))));
         }
         deliver_or_defer(self, changes).await
     }
 
-    /// Removes every entry under the prefix, by a scan. Filters and caller lists stay.
+    /// Removes every entry under the prefix, by a scan. Filters, caller lists, locks and the mode stay.
     ///
     /// It fails if a server is out of reach or a Cluster slot is moving, and finishes that part in the background.
     /// It also fails, for good, on a server that refuses `SCAN`.
+    ///
+    /// In a [namespace](Self::namespace) it removes that namespace's entries only, as one eviction in constant time.
     pub async fn clear(&self) -> Result<(), Error> {
-        self.inner.invalidator.clear().await
+        match self.own_namespace().and_then(|namespace| namespace.tags().last()) {
+            Some(tag) => deliver_or_defer(self, vec![Invalidation::Remove(Removal::Tag, tag.clone())]).await,
+            None => self.inner.invalidator.clear().await,
+        }
     }
 
     /// Makes an entry expire `ttl` from now, or never with [`Policy::NEVER`]. False if there is no entry.
     /// Unlike an eviction, it is not replayed.
     pub async fn set_ttl(&self, key: impl Into<Key>, ttl: Duration) -> Result<bool, Error> {
-        let key = key.into();
+        let key = self.qualify(key.into());
+        if let Some(namespace) = self.own_namespace() {
+            self.inner.store.extend_tags(namespace.tags(), ttl).await?;
+        }
         let has_changed = self.inner.store.change_ttl(&key, TtlChange::Set(ttl)).await;
         self.inner.near.invalidate(&key, Removal::Evict);
         Ok(has_changed?)
     }
 
-    /// Runs a transaction. Inside it reads bypass the cache, puts become evictions, and evictions and admits
-    /// wait for its end, however it ends. Commit inside the future.
-    ///
-    /// It nests, it holds for every cache that the future uses, and it does not reach spawned tasks.
+    /// The same as the function [`deferred`]. A namespace's handle also [scopes](Self::scope) the future.
+    pub fn deferred<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        deferred(self.scope_namespace(future))
+    }
+}
+
+/// Tenants and the off switch.
+impl Cache {
+    /// A cache with keys, tags, filters' members and locks of its own. It shares this one's connections, memory, limits,
+    /// mode and counters, and costs only its handle. Names may be any text, and namespaces nest.
     ///
     /// ```
-    /// # async fn rename(id: u64) {}
-    /// # async fn commit() {}
-    /// # async fn run(cache: cacheable_runtime::Cache) {
-    /// let transaction = async {
-    ///     rename(1).await; // has `#[cache_evict]`
-    ///     commit().await;
-    /// };
-    /// cache.deferred(transaction).await; // evicts now
+    /// # async fn handle_request() {}
+    /// # async fn serve(cache: cacheable_runtime::Cache, tenant: &str) {
+    /// cache.namespace(tenant).scope(handle_request()).await;
     /// # }
     /// ```
-    pub fn deferred<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
-        deferred(Box::pin(future))
+    ///
+    /// A function with the `cache` option uses exactly the handle that it names, whatever the scope.
+    pub fn namespace(&self, name: impl Display) -> Self {
+        Self { inner: Arc::clone(&self.inner), namespace: Some(Namespace::new(self.own_namespace(), &name)) }
+    }
+
+    /// The name that [`namespace`](Self::namespace) was given. A queue's worker learns its tenant from that of
+    /// [`current`](Self::current).
+    pub fn namespace_name(&self) -> Option<&str> {
+        self.own_namespace()?.names().last().map(String::as_str)
+    }
+
+    /// Lets a namespace's handle stand for its namespace in the future. Any other handle leaves the scope as it is.
+    fn scope_namespace<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        if self.namespace.is_some() { Either::Left(self.scope(future)) } else { Either::Right(Box::pin(future)) }
+    }
+
+    /// Sets this process's mode, for all namespaces. `cacheable mode` sets one for all processes. The cache only evicts
+    /// while either of the two says so.
+    pub fn set_mode(&self, mode: Mode) {
+        self.inner.switch.set_own(mode);
+    }
+
+    /// The mode that holds now.
+    pub fn mode(&self) -> Mode {
+        self.inner.switch.mode()
     }
 }
 

@@ -5,12 +5,16 @@ pub mod admin;
 mod builder;
 mod cache;
 mod callers;
+mod entry;
 mod filter;
 #[cfg(feature = "tower")]
 pub mod guard;
 mod settings;
+mod transaction;
 
 pub use self::builder::Builder;
 pub use self::callers::Callers;
+pub use self::entry::EntryHandle;
 pub use self::filter::FilterHandle;
 pub use self::settings::Settings;
+pub use self::transaction::{deferred, deferred_with_hits};

@@ -10,6 +10,8 @@ use super::Builder;
 use crate::codec::Codec;
 use crate::error::Error;
 use crate::monitor::Monitor;
+use crate::overrides::Overrides;
+use crate::tuning::Mode;
 
 const ENV_PREFIX: &str = "CACHEABLE_";
 
@@ -31,6 +33,9 @@ const TABLE: &[(&str, Apply)] = &[
     ("client_key",         |b, _, s| s.get("client_certificate").map(|_| b).ok_or("needs `client_certificate`".into())),
     ("tls_server_name",    tls::server_name),
     ("prefix",             |b, v, _| Ok(b.prefix(v))),
+    ("mode",               |b, v, _| Ok(b.mode(mode(v)?))),
+    ("functions",          functions),
+    ("log_keys",           |b, v, _| Ok(b.log_keys(flag(v)?))),
     ("default_ttl",        |b, v, _| Ok(b.default_ttl(duration(v)?))),
     ("lease",              |b, v, _| Ok(b.lease(duration(v)?))),
     ("max_hold",           |b, v, _| Ok(b.max_hold(duration(v)?))),
@@ -182,6 +187,32 @@ fn codec(text: &str) -> Result<Codec, String> {
     }
 }
 
+/// Reads a mode as people type it.
+pub fn mode(text: &str) -> Result<Mode, String> {
+    match text.to_lowercase().replace(['-', '_', ' '], "").as_str() {
+        "normal" => Ok(Mode::Normal),
+        "evictonly" => Ok(Mode::EvictOnly),
+        _ => Err(format!("{text:?} is not `normal` or `evict-only`")),
+    }
+}
+
+/// Reads a list such as `find.ttl=5m, Reports::daily.off=true`.
+fn functions(builder: Builder, text: &str, _: &Settings) -> Result<Builder, String> {
+    let mut items = text.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty());
+    items.try_fold(builder, |builder, item| {
+        let parts = item.split_once('=').and_then(|(left, value)| Some((left.rsplit_once('.')?, value.trim())));
+        let ((function, option), value) = parts.ok_or_else(|| format!("{item:?} is not like `find.ttl=5m`"))?;
+        let overrides = match option.trim().to_lowercase().replace('-', "_").as_str() {
+            "ttl" => Overrides::new().ttl(duration(value)?),
+            "null_ttl" => Overrides::new().null_ttl(duration(value)?),
+            "fallback" => Overrides::new().fallback(duration(value)?),
+            "off" => Overrides::new().off(flag(value)?),
+            _ => return Err(format!("{option:?} is not `ttl`, `null_ttl`, `fallback` or `off`")),
+        };
+        Ok(builder.function(function, overrides))
+    })
+}
+
 fn password_file(builder: Builder, path: &str, settings: &Settings) -> Result<Builder, String> {
     match (settings.get("password"), settings.get("user")) {
         (Some(_), _) => Err("cannot go with `password`".into()),
@@ -264,13 +295,31 @@ impl<'de> Visitor<'de> for Section {
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Settings, M::Error> {
         let mut pairs = Vec::new();
         while let Some((name, value)) = map.next_entry::<String, serde_json::Value>()? {
-            let text = as_text(value).ok_or_else(|| {
+            let text = if name.eq_ignore_ascii_case("functions") { functions_as_text(value) } else { as_text(value) };
+            let text = text.ok_or_else(|| {
                 de::Error::custom(Error::setting(&name.escape_debug().to_string(), "cannot be a table"))
             })?;
             pairs.push((name, text));
         }
         Settings::from_pairs(pairs, "").map_err(de::Error::custom)
     }
+}
+
+/// A table for each function, as the list that the environment would give.
+fn functions_as_text(value: serde_json::Value) -> Option<String> {
+    let serde_json::Value::Object(functions) = value else { return as_text(value) };
+    let mut items = Vec::new();
+    for (function, options) in functions {
+        match options {
+            serde_json::Value::Object(options) => {
+                for (option, value) in options {
+                    items.push(format!("{function}.{option}={}", as_text(value)?));
+                }
+            }
+            value => items.push(format!("{function}={}", as_text(value)?)),
+        }
+    }
+    Some(items.join(","))
 }
 
 /// A file's value as the environment would give it.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
+use tracing::Span;
 
 use self::group::{CHUNK, in_chunks, remove_together};
 pub(crate) use self::retry_queue::Invalidation;
@@ -22,6 +23,7 @@ use crate::near::NearCache;
 use crate::store::{EntryId, Membership, Removal, Store, StoreError, StoreResult};
 use crate::tasks::Tasks;
 use crate::time::{Clock, CoarseInstant};
+use crate::trace;
 use crate::tuning::{EvictionHook, Tuning, call_hook};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -33,7 +35,9 @@ pub(crate) struct Invalidator {
     near: Arc<NearCache>,
     filters: Arc<Filters>,
     queue: RetryQueue,
+    evictions: AtomicU64,
     failed_evictions: AtomicU64,
+    logs_keys: bool,
     on_failed_eviction: Option<EvictionHook>,
     repeat_delay: Duration,
     clock: Clock,
@@ -60,7 +64,9 @@ impl Invalidator {
             store,
             near,
             filters,
+            evictions: AtomicU64::new(0),
             failed_evictions: AtomicU64::new(0),
+            logs_keys: tuning.logs_keys,
             on_failed_eviction: tuning.on_failed_eviction.clone(),
             repeat_delay: tuning.repeat_eviction_delay(),
             clock: tuning.clock,
@@ -79,6 +85,16 @@ impl Invalidator {
         }
         // Admits go first: after an eviction, a reader asks the filter.
         all.sort_by_key(|invalidation| invalidation.removal().is_some());
+        let spans = self.count_and_trace(&all);
+        let result = self.send_all(all).await;
+        for span in spans {
+            trace::conclude(&span, if result.is_ok() { "delivered" } else { "queued" }, self.store.tier());
+        }
+        result
+    }
+
+    /// The admits come first in the list.
+    async fn send_all(self: &Arc<Self>, all: Vec<Invalidation>) -> Result<(), Error> {
         let mut in_flight = InFlight { invalidator: self, all };
         let removals: Vec<_> = in_flight.all.iter().filter_map(Invalidation::removal).collect();
         let admits = &in_flight.all[..in_flight.all.len() - removals.len()];
@@ -93,6 +109,9 @@ impl Invalidator {
 
     /// For a write that may yet commit: delivers without waiting, and again after a delay.
     pub fn deliver_in_doubt(self: &Arc<Self>, all: Vec<Invalidation>) {
+        for span in self.count_and_trace(&all) {
+            trace::conclude(&span, "in_doubt", self.store.tier());
+        }
         let due = self.clock.now() + self.repeat_delay;
         for invalidation in all {
             if let Some(oldest) = self.queue.repeat_at(due, invalidation.clone()) {
@@ -154,7 +173,7 @@ impl Invalidator {
                 return clear.boxed();
             }
         };
-        let filter = self.filters.named(name).cloned();
+        let filter = self.filters.named(name);
         Box::pin(async move {
             match (filter, member) {
                 (Some(filter), Some(member)) => filter.change(&member, Membership::Add).await,
@@ -178,6 +197,13 @@ impl Invalidator {
         }
     }
 
+    fn count_and_trace(&self, all: &[Invalidation]) -> Vec<Span> {
+        let removals = all.iter().filter_map(Invalidation::removal);
+        self.evictions.fetch_add(removals.clone().count() as u64, Ordering::Relaxed);
+        let span = |(removal, key): (Removal, &Key)| trace::eviction(removal.name(), trace::shown(self.logs_keys, key));
+        removals.map(span).take_while(|span| !span.is_disabled()).collect()
+    }
+
     fn apply_locally(&self, invalidation: &Invalidation) {
         if let Some((removal, key)) = invalidation.removal() {
             self.near.invalidate(key, removal);
@@ -199,6 +225,10 @@ impl Invalidator {
 
     pub fn pending_count(&self) -> usize {
         self.queue.len()
+    }
+
+    pub fn evictions(&self) -> u64 {
+        self.evictions.load(Ordering::Relaxed)
     }
 
     pub fn failed_evictions(&self) -> u64 {

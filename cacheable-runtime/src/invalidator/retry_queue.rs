@@ -39,9 +39,7 @@ impl fmt::Display for Invalidation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Admit { filter, member } => write!(formatter, "admit {member:?} to {filter}"),
-            Self::Remove(Removal::Evict, key) => write!(formatter, "evict {key}"),
-            Self::Remove(Removal::Expire, key) => write!(formatter, "expire {key}"),
-            Self::Remove(Removal::Tag, key) => write!(formatter, "evict tag {key}"),
+            Self::Remove(removal, key) => write!(formatter, "{} {key}", removal.name()),
             Self::ResetFilter(filter) => write!(formatter, "rebuild {filter}"),
             Self::ClearSlot(slot) => write!(formatter, "clear slot {slot}"),
         }

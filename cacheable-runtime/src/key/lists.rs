@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Key, KeyBuilder};
 
 /// An entry's header counts them in one byte.
-const MAX_TAGS: usize = 255;
+pub(crate) const MAX_TAGS: usize = 255;
 
 /// Where the lists are in a key's text.
 #[derive(Clone, Default)]

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::advice::advice;
 use self::lists::Lists;
-pub(crate) use self::lists::distinct_tags;
+pub(crate) use self::lists::{MAX_TAGS, distinct_tags};
 use self::number::LastNumber;
 pub(crate) use self::part::Direct;
 pub use self::part::{argument, part};
@@ -72,6 +72,25 @@ impl Key {
     pub(crate) fn verbatim(text: &str) -> Self {
         let mut key = KeyBuilder::new();
         key.escaped(text, |c| matches!(c, '{' | '}'));
+        key.finish()
+    }
+
+    /// What the keys of a namespace start with.
+    pub(crate) fn of_namespace(name: &dyn fmt::Display) -> Self {
+        let mut key = KeyBuilder::for_read();
+        key.literal("%in:");
+        key.display(name, false);
+        key.literal(":");
+        key.finish()
+    }
+
+    /// This key behind a namespace's prefix. It no longer stands for the items of its lists.
+    pub(crate) fn within(self, prefix: Option<&Self>) -> Self {
+        let Some(prefix) = prefix else { return self };
+        let mut key = KeyBuilder::for_read();
+        key.literal(prefix.as_str());
+        key.literal(self.as_str());
+        key.key.is_broken = prefix.is_broken || self.is_broken;
         key.finish()
     }
 }

@@ -19,6 +19,7 @@ use crate::key::{Key, text_of};
 use crate::limiter::LimiterPermits;
 use crate::metrics::Site;
 use crate::policy::Policy;
+use crate::queued;
 use crate::read::local_hit::{self, Reader};
 use crate::read::{self, Caller, LoadPermit, Outcome, Request};
 use crate::rules::{Rules, WithRules};
@@ -164,7 +165,7 @@ impl MissOptions {
     /// An argument that JSON cannot hold leaves the reload to the caller.
     pub fn queue<A: Serialize + ?Sized>(&mut self, name: &'static str, argument: &A) -> &mut Self {
         if let Some(request) = &mut self.0 {
-            request.queue = serde_json::to_vec(argument).ok().map(|argument| (name, argument));
+            request.queue = queued::encode(request.namespace(), argument).ok().map(|argument| (name, argument));
         }
         self
     }
@@ -201,6 +202,7 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
         match read::read(request).await {
             Outcome::Answer(value) => typed.output::<F>(value).map_or_else(|| load(None), LookupResult::Answer),
             Outcome::Load(permit, room) => load(Some((permit, room))),
+            Outcome::Skip => load(None),
             Outcome::Shed(overloaded) => Shed::shed(overloaded).map_or_else(|| load(None), LookupResult::Shed),
         }
     }

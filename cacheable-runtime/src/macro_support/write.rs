@@ -14,18 +14,19 @@ use crate::write::detach::detach;
 use crate::write::{Changes, Write};
 
 pub struct Put<F> {
-    policy: &'static Policy,
+    policy: Policy,
     key: Key,
     tags: Vec<Key>,
     shape: PhantomData<Shape<F>>,
 }
 
 impl<F: Form> Shape<F> {
-    pub fn put(self, policy: &'static Policy, key: Key, tags: &[Key]) -> WithRules<Put<F>, F::Value>
+    pub fn put(self, policy: &Policy, key: Key, tags: &[Key]) -> WithRules<Put<F>, F::Value>
     where
         F::Value: Value,
     {
-        WithRules { runner: Put { policy, key, tags: tags.to_vec(), shape: PhantomData }, rules: Rules::new(Typed::OF) }
+        let runner = Put { policy: *policy, key, tags: tags.to_vec(), shape: PhantomData };
+        WithRules { runner, rules: Rules::new(Typed::OF) }
     }
 
     /// Runs an evicting body. `with_result` adds the changes that depend on its value.
@@ -65,7 +66,8 @@ where
     ) -> impl Future<Output = F::Output> {
         let Self { runner: Put { policy, key, tags, .. }, rules } = self;
         let value_type = &rules.typed.erased;
-        let spec = changes.put(Declared { key: &key, tags: &tags, policy, value_type, can_be_absent: F::IS_OPTIONAL });
+        let declared = Declared { key: &key, tags: &tags, policy: &policy, value_type, can_be_absent: F::IS_OPTIONAL };
+        let spec = changes.put(declared);
         run::<F, Body>(changes, spec, body, with_result, move |spec, value, is_from_backup| {
             Some(rules.apply(spec, value, is_from_backup))
         })

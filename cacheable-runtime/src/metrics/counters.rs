@@ -9,7 +9,10 @@ use thread_local::ThreadLocal;
 
 use crate::instance::{Instance, InstancePath};
 use crate::miss_streak::MissStreak;
+use crate::overrides::Overrides;
 use crate::size_estimate::SizeEstimate;
+use crate::trace;
+use crate::tuning::Tuning;
 
 const FIRST_BLOCK: usize = 256;
 
@@ -27,6 +30,16 @@ pub fn name_of<Closure>(_: Closure) -> &'static str {
     let path = std::any::type_name::<Closure>();
     let function = path.rsplit_once("::SITE").map_or(path, |(function, _)| function);
     function.trim_end_matches("::{{closure}}")
+}
+
+/// Whether a function's path ends in `name`, such as `find` or `UserRepo::find`.
+pub(super) fn is_named(path: &str, name: &str) -> bool {
+    let ends_in_name = |path: &str| path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"));
+    // A trait's method has the path `<Type as Trait>::method`.
+    match path.strip_prefix('<').and_then(|path| Some((path.split_once(" as ")?.0, path.rsplit_once(">::")?.1))) {
+        Some((owner, method)) => path == name || ends_in_name(&format!("{owner}::{method}")),
+        None => ends_in_name(path),
+    }
 }
 
 #[doc(hidden)]
@@ -96,6 +109,8 @@ pub(crate) struct Function {
     pub name: &'static str,
     pub entry_size: &'static SizeEstimate,
     pub miss_streak: MissStreak,
+    pub overrides: Overrides,
+    logs_keys: bool,
     /// Each thread has its own, so that counting takes no lock and bounces no cache line.
     counts: ThreadLocal<ThreadCounts>,
     has_warned: [AtomicBool; Warning::LostEviction as usize + 1],
@@ -153,7 +168,14 @@ impl Function {
         };
         // A decoder's message can quote what was stored.
         let reason: String = reason.to_string().chars().take(400).collect();
-        tracing::warn!(function = self.name, %key, ?reason, "{what}");
+        let reason = self.shown(&reason).to_string();
+        tracing::warn!(function = self.name, key = %self.shown(key), ?reason, "{what}");
+    }
+
+    /// Text from a key or a value, as a log or a span may show it.
+    #[inline]
+    pub fn shown<'a>(&self, text: &'a dyn Display) -> &'a dyn Display {
+        trace::shown(self.logs_keys, text)
     }
 
     pub fn time_load(&self, time: Duration) {
@@ -180,15 +202,20 @@ pub(crate) struct Functions {
     /// In place, which spares most programs' hits a step.
     first: [Cell; FIRST_BLOCK],
     later: [OnceLock<Box<[Cell]>>; 32],
-}
-
-impl Default for Functions {
-    fn default() -> Self {
-        Self { first: [const { Cell::new() }; FIRST_BLOCK], later: Default::default() }
-    }
+    overrides: Vec<(String, Overrides)>,
+    logs_keys: bool,
 }
 
 impl Functions {
+    pub fn new(tuning: &Tuning) -> Self {
+        Self {
+            first: [const { Cell::new() }; FIRST_BLOCK],
+            later: Default::default(),
+            overrides: tuning.overrides.clone(),
+            logs_keys: tuning.logs_keys,
+        }
+    }
+
     #[inline(always)]
     pub fn of(&self, site: &'static Site) -> &Arc<Function> {
         match self.first.get(site.number.load(Ordering::Relaxed).wrapping_sub(1)).and_then(Cell::get) {
@@ -206,8 +233,11 @@ impl Functions {
             &block.get_or_init(|| (0..size).map(|_| Cell::new()).collect())[index - size]
         });
         cell.get_or_init(|| {
+            let name = (site.name)();
             Arc::new(Function {
-                name: (site.name)(),
+                name,
+                overrides: self.overrides_of(name),
+                logs_keys: self.logs_keys,
                 entry_size: &site.entry_size,
                 miss_streak: MissStreak::default(),
                 counts: ThreadLocal::new(),
@@ -215,6 +245,15 @@ impl Functions {
                 is_generic: OnceLock::new(),
             })
         })
+    }
+
+    fn overrides_of(&self, function: &str) -> Overrides {
+        let named = self.overrides.iter().filter(|(name, _)| is_named(function, name));
+        let overrides = named.fold(Overrides::new(), |all, (_, later)| all.then(*later));
+        if overrides != Overrides::new() {
+            tracing::info!(function, ?overrides, "settings override a function's options");
+        }
+        overrides
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Function> {

@@ -5,6 +5,7 @@ use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 
+use super::counters::is_named;
 use super::{Count, Function, Functions};
 
 macro_rules! counts {
@@ -54,7 +55,7 @@ counts! {
     loads = Loads;
     /// Loads that returned an error.
     load_errors = Errors;
-    /// Loads that ran because waiting or Redis failed.
+    /// Loads that ran because waiting or Redis failed, or because caching was turned off.
     unlocked_loads = Unlocked;
     /// Entries that were garbage, or of another type or version.
     unreadable = Unreadable;
@@ -96,10 +97,14 @@ pub struct Stats {
     pub is_degraded: bool,
     /// Whether messages from other processes are arriving.
     pub is_subscribed: bool,
+    /// Whether the cache is in [`Mode::EvictOnly`](crate::Mode::EvictOnly).
+    pub is_evict_only: bool,
     /// How often a breaker has opened.
     pub outages: u64,
     /// Calls that a reachable Redis refused, or did not answer in time.
     pub redis_errors: u64,
+    /// Keys and tags that this process has evicted or expired.
+    pub evictions: u64,
     /// Evictions that Redis did not confirm at the first try.
     pub failed_evictions: u64,
     /// Evictions and admits that wait to be replayed.
@@ -125,17 +130,7 @@ impl Stats {
 
     /// The counts of the functions whose path ends in `name`, such as `"find"` or `"UserRepo::find"`.
     pub fn function(&self, name: &str) -> Counts {
-        let ends_in_name =
-            |path: &str| path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"));
-        // A trait's method has the path `<Type as Trait>::method`.
-        let is_named = |path: &str| match path
-            .strip_prefix('<')
-            .and_then(|path| Some((path.split_once(" as ")?.0, path.rsplit_once(">::")?.1)))
-        {
-            Some((owner, method)) => path == name || ends_in_name(&format!("{owner}::{method}")),
-            None => ends_in_name(path),
-        };
-        sum(self.functions().filter(|(path, _)| is_named(path)).map(|(_, counts)| counts))
+        sum(self.functions().filter(|(path, _)| is_named(path, name)).map(|(_, counts)| counts))
     }
 
     /// Each function that has been called, by its path.

@@ -5,12 +5,13 @@
 use super::request::Purpose;
 use crate::codec::{Erased, Typed};
 use crate::context::{Context, Target};
-use crate::inner::Inner;
+use crate::inner::{Cache, Inner};
 use crate::instance::Instance;
 use crate::key::Key;
 use crate::metrics::{Count, Site};
 use crate::policy::Policy;
 use crate::table::{CompactKey, EntryType, Offer, TypeStamp};
+use crate::trace;
 
 /// A function, and the type of its value.
 pub(crate) struct Reader<'a, T: 'static> {
@@ -28,6 +29,7 @@ impl<T> Clone for Reader<'_, T> {
 impl<T> Copy for Reader<'_, T> {}
 
 /// One argument in place of five, so that all travel in registers.
+#[derive(Clone, Copy)]
 struct Query<'a> {
     site: &'static Site,
     policy: &'a Policy,
@@ -64,44 +66,80 @@ fn offer(target: Target<'_>, query: &Query<'_>, take: &mut dyn FnMut(Offer<'_>) 
     if Context::is_set() {
         return offer_in_context(target, query, take);
     }
-    target.resolve(None).map_or(Purpose::Call, |cache| query.offer(&cache.inner, None, take))
+    target.resolve(None).map_or(Purpose::Call, |cache| query.offer(cache, None, take))
 }
 
 /// Apart, so that other calls do not pay for setting up its closure.
 #[inline(never)]
 fn offer_in_context(target: Target<'_>, query: &Query<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
-    target.with(|cache, context| Some(query.offer(&cache.inner, context, take))).unwrap_or(Purpose::Call)
+    target.with(|cache, context| Some(query.offer(cache, context, take))).unwrap_or(Purpose::Call)
 }
 
 impl Query<'_> {
     #[inline(always)]
-    fn offer(&self, inner: &Inner, context: Option<&Context>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
-        let Self { site, policy, key, .. } = *self;
-        if inner.tuning.audit > 0.0 && fastrand::f64() < inner.tuning.audit {
+    fn offer(&self, cache: &Cache, context: Option<&Context>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
+        if !is_plain(cache) {
+            return self.offer_with_care(cache, context, take);
+        }
+        self.try_hit(cache, context, take);
+        Purpose::Call
+    }
+
+    /// The same with a namespace, a mode, an audit or a trace.
+    #[inline(never)]
+    fn offer_with_care(
+        &self,
+        cache: &Cache,
+        context: Option<&Context>,
+        take: &mut dyn FnMut(Offer<'_>) -> bool,
+    ) -> Purpose {
+        let function = cache.inner.functions.of(self.site);
+        if cache.inner.tuning.audit > 0.0 && fastrand::f64() < cache.inner.tuning.audit {
             return Purpose::Audit;
         }
-        let holds_copies = inner.store.is_shared();
-        let rules_out = |context: &Context| {
-            context.loader_call.is_some()
-                || (holds_copies && context.is_inside_load())
-                || context.skips_cache(inner, key, self.tags)
-        };
-        if (holds_copies && policy.local.is_zero()) || key.is_broken() || context.is_some_and(rules_out) {
+        if !cache.inner.caches(function) || !self.may_be_local(&cache.inner) {
             return Purpose::Call;
         }
+        let key = cache.qualify(self.key.clone());
+        let entry_type = if cache.namespace.is_some() { self.entry_type.in_namespace() } else { self.entry_type };
+        if (Query { key: &key, entry_type, ..*self }).try_hit(cache, context, take) {
+            trace::local_hit(function.name, function.shown(&key));
+        }
+        Purpose::Call
+    }
+
+    #[inline(always)]
+    fn may_be_local(&self, inner: &Inner) -> bool {
+        !inner.store.is_shared() || !self.policy.local.is_zero()
+    }
+
+    #[inline(always)]
+    fn try_hit(&self, cache: &Cache, context: Option<&Context>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> bool {
+        let (Self { site, policy, key, .. }, inner) = (*self, &*cache.inner);
+        let rules_out = |context: &Context| {
+            context.loader_call.is_some()
+                || context.is_refreshing
+                || (inner.store.is_shared() && context.is_inside_load())
+                || context.skips_cache(cache, key, self.tags)
+        };
+        if !self.may_be_local(inner) || key.is_broken() || context.is_some_and(rules_out) {
+            return false;
+        }
         let may_use = |writer: Instance| writer.serves(|| inner.functions.of(site).name, policy.instance);
-        if inner
-            .local
-            .probe(key)
-            .read(|bucket, at| bucket.offer(at, &self.entry_type, may_use, take).then_some(()))
-            .is_some()
-        {
+        let probe = inner.local.probe(key);
+        let is_hit = probe.read(|bucket, at| bucket.offer(at, &self.entry_type, may_use, take).then_some(())).is_some();
+        if is_hit {
             inner.functions.of(site).count(Count::InstantHits);
             inner.sampler.saw_hit(|| key);
             inner.hot_keys.saw_hit(key, policy.hot_ttl);
         }
-        Purpose::Call
+        is_hit
     }
+}
+
+#[inline(always)]
+fn is_plain(cache: &Cache) -> bool {
+    cache.namespace.is_none() && cache.inner.switch.is_plain() && !trace::may_want_local_hits()
 }
 
 /// A local copy of an `Arc`, under a short key, with no tags and no context.
@@ -114,22 +152,23 @@ pub(crate) fn get_arc<T>(
     let restore = typed.from_shortcut.filter(|_| !policy.local.is_zero() && policy.hot_ttl.is_zero())?;
     let CompactKey([first, second, third]) = key()?;
     let stamp = TypeStamp::new(typed.erased.id, policy.version);
-    restore(clone_shortcut(&target.resolve(None)?.inner, site, stamp, first, second, third)?)
+    restore(clone_shortcut(target.resolve(None)?, site, stamp, first, second, third)?)
 }
 
 /// The key comes word by word, so that it travels in registers.
 #[inline(never)]
 fn clone_shortcut(
-    inner: &Inner,
+    cache: &Cache,
     site: &'static Site,
     stamp: TypeStamp,
     first: u64,
     second: u64,
     third: u64,
 ) -> Option<Erased> {
+    let inner = &*cache.inner;
     let probe = inner.local.probe_compact(CompactKey([first, second, third]));
     // An in-memory cache has no copies.
-    if !inner.store.is_shared() || inner.tuning.audit > 0.0 || Context::is_set() {
+    if !inner.store.is_shared() || !is_plain(cache) || Context::is_set() {
         return None;
     }
     let count_hit = inner.functions.of(site).counter(Count::InstantHits);

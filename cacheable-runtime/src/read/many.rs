@@ -71,6 +71,7 @@ async fn look_up_all(mut requests: Vec<(Place, Box<Request>)>, resolved: &mut Re
             match lookup {
                 Lookup::Hit(value) => resolved.answers.push((place, value)),
                 Lookup::Audit(search) => resolved.add_permit(place, LoadPermit::for_audit(search)),
+                Lookup::Nothing => {}
                 Lookup::Miss(search) => misses.push((place, Miss::new(search))),
             }
         }

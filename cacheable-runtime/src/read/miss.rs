@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::permit::{LoadPermit, Ownership};
-use super::search::{Mode, Search};
+use super::request::Purpose;
+use super::search::{Route, Search};
 use crate::codec::Stored;
 use crate::metrics::Count;
 use crate::single_flight::{Flight, FlightResult, Lane, Role, SharedAnswer, Validity};
@@ -106,6 +107,9 @@ impl Miss {
     }
 
     async fn decide(&mut self) -> Decision {
+        if self.search.request.purpose.ignores_entry() {
+            return Decision::Load(self.seize_lock().await);
+        }
         let lane = match self.patience {
             Patience::Full => Some(Lane::Main),
             Patience::AfterTimeout => Some(Lane::AfterTimeout),
@@ -132,7 +136,7 @@ impl Miss {
         // Even a call that will not wait asks for the lock, since that also looks at the entry again.
         loop {
             // While the store is away, a stale value spares the database a load.
-            if self.search.mode != Mode::Normal
+            if self.search.route != Route::Normal
                 && let Some(stale) = self.search.serve_stale()
             {
                 return Decision::Answer(stale);
@@ -143,6 +147,19 @@ impl Miss {
             }
             self.waiter = None;
         }
+    }
+
+    /// For a call that runs its own body in any case. Only one that is to store takes the lock, and waits for no holder.
+    async fn seize_lock(&mut self) -> Option<Lock> {
+        let request = &self.search.request;
+        if request.purpose == Purpose::Force
+            && let Ok(Some(store)) = self.search.store()
+            && let Ok(LockAttempt::Granted(lock)) = store.lock(&request.spec, LockRequest::Put).await
+        {
+            return Some(lock);
+        }
+        self.search.route = Route::Bypass;
+        None
     }
 
     async fn follow(&mut self, flight: Arc<Flight>) -> Decision {
@@ -167,10 +184,11 @@ impl Miss {
         else {
             return false;
         };
-        let Some(filter) = inner.filters.named(name) else { return false };
+        let name = request.cache.qualify_name(name);
+        let Some(filter) = inner.filters.named(&name) else { return false };
         let asked_at = inner.near.sequence.next();
-        let can_ask = self.search.mode == Mode::Normal || filter.is_custom();
-        if !can_ask || inner.invalidator.has_pending_admit(name, member) {
+        let can_ask = self.search.route == Route::Normal || filter.is_custom();
+        if !can_ask || inner.invalidator.has_pending_admit(&name, member) {
             return false;
         }
         match filter.may_contain(member).await {
@@ -220,8 +238,8 @@ impl Miss {
                     let kind =
                         if found.is_from_memory { Some(Count::Local) } else { has_waited.then_some(Count::Shared) };
                     self.search.request.count_hit(kind);
-                    let validity = match self.search.mode {
-                        Mode::Normal => Validity { current_at: asked_at, recent_until: CoarseInstant::PAST },
+                    let validity = match self.search.route {
+                        Route::Normal => Validity { current_at: asked_at, recent_until: CoarseInstant::PAST },
                         // It misses other processes' evictions, so it is not known to be current.
                         _ => Validity { current_at: SeqNo::default(), recent_until: found.expires_at },
                     };
@@ -251,7 +269,8 @@ impl Miss {
 
     pub fn wait_for(&mut self, blocker: Blocker) -> BoxFuture<'_, Waited> {
         let request = &self.search.request;
-        let span = tracing::debug_span!("cache.wait", function = request.function().name, key = %request.spec.key);
+        let (function, key) = (request.function().name, request.function().shown(&request.spec.key));
+        let span = tracing::debug_span!(parent: &request.span, "cache.wait", function, %key);
         Box::pin(async move {
             let deadline = self.search.start_deadline();
             let started = Instant::now();
@@ -319,7 +338,7 @@ impl Miss {
 
     fn answer_in<'a>(&self, result: &'a FlightResult) -> Option<&'a SharedAnswer> {
         let FlightResult::Answered(answer) = result else { return None };
-        self.search.may_take(answer, self.search.mode == Mode::Degraded).then_some(answer)
+        self.search.may_take(answer, self.search.route == Route::Degraded).then_some(answer)
     }
 
     /// After [`Waited::TooLong`].
@@ -350,7 +369,7 @@ impl Miss {
         let Self { mut owned, search, patience, overtaken_loads, .. } = self;
         let has_left_the_lock = lock.is_none() && overtaken_loads >= MAX_OVERTAKEN_LOADS;
         owned.lock = lock;
-        let is_unlocked = search.mode != Mode::Normal || patience != Patience::Full || has_left_the_lock;
+        let is_unlocked = search.route != Route::Normal || patience != Patience::Full || has_left_the_lock;
         Box::new(LoadPermit { owned, search, is_unlocked, was_overtaken: overtaken_loads > 0 })
     }
 

@@ -25,7 +25,7 @@ use tracing::Instrument;
 
 use self::miss::{Attempt, Miss, Waited};
 pub(crate) use self::permit::{Caller, Load, LoadPermit};
-pub(crate) use self::request::Request;
+pub(crate) use self::request::{Purpose, Request};
 use self::search::{Lookup, Search};
 use crate::codec::Stored;
 use crate::error::Overloaded;
@@ -38,6 +38,8 @@ pub(crate) enum Outcome {
     Answer(Stored),
     /// The caller is to run the body, through [`load`].
     Load(Box<LoadPermit>, LimiterPermits),
+    /// The caller is to run the body as if there were no cache.
+    Skip,
     /// For `on_overload`.
     Shed(Overloaded),
 }
@@ -48,6 +50,7 @@ pub(crate) async fn read(request: Box<Request>) -> Outcome {
     let lookup = if request.expects_to_miss() { Search::skip_look_up(request) } else { Search::look_up(request).await };
     let mut permit = match lookup {
         Lookup::Hit(value) => return Outcome::Answer(value),
+        Lookup::Nothing => return Outcome::Skip,
         Lookup::Audit(search) => LoadPermit::for_audit(search),
         Lookup::Miss(search) => {
             let mut miss = Miss::new(search);

@@ -8,7 +8,8 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::search::{Mode, Search, Stale};
+use super::request::Purpose;
+use super::search::{Route, Search, Stale};
 use crate::codec::Stored;
 use crate::context::{Body, Context};
 use crate::entry::{EntrySpec, Loaded};
@@ -17,8 +18,9 @@ use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::metrics::Count;
 use crate::near::DEGRADED_TTL;
 use crate::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
-use crate::store::{Lock, Writer};
+use crate::store::{Lock, Removal, Writer};
 use crate::time::{CoarseInstant, SeqNo};
+use crate::trace::{self, Tier};
 
 /// After a reload fails, the stale value is served for this long before the next try.
 const RETRY_COOLDOWN: Duration = Duration::from_secs(1);
@@ -76,7 +78,7 @@ pub(crate) struct Load {
 
 impl LoadPermit {
     pub(super) fn for_audit(search: Search) -> Box<Self> {
-        let is_unlocked = search.mode != Mode::Normal;
+        let is_unlocked = search.route != Route::Normal;
         Box::new(Self { owned: Ownership::default(), search, is_unlocked, was_overtaken: false })
     }
 
@@ -165,7 +167,8 @@ impl Load {
             has_unlocked_permit: room.unlocked.is_some(),
             outer: request.context.body.clone(),
         };
-        let span = tracing::debug_span!("cache.load", function = request.function().name, key = %request.spec.key);
+        let (function, key) = (request.function().name, request.function().shown(&request.spec.key));
+        let span = tracing::debug_span!(parent: &request.span, "cache.load", function, %key);
         (Context { body: Some(Arc::new(body)), loader_call: None, ..request.context.clone() }, span)
     }
 
@@ -174,7 +177,9 @@ impl Load {
     }
 
     pub fn count_error(&self) {
-        self.permit.search.request.function().count(Count::Errors);
+        let request = &self.permit.search.request;
+        request.function().count(Count::Errors);
+        trace::conclude(&request.span, "error", Tier::Body);
         self.record_time();
     }
 
@@ -201,6 +206,10 @@ impl Load {
                 Some(lock) => self.store(lock, &loaded, &value).await,
                 None => self.began,
             };
+            let request = &self.permit.search.request;
+            if request.purpose == Purpose::Force {
+                request.inner().near.invalidate(&request.spec.key, Removal::Evict);
+            }
             let validity = Validity { current_at, recent_until: self.began_at + DEGRADED_TTL };
             let answer = self.permit.search.shared_answer(&value, validity);
             self.permit.owned.complete(SharedAnswer { is_from_backup: loaded.is_from_backup, ..answer });
@@ -213,13 +222,15 @@ impl Load {
         let (inner, spec) = (search.request.inner(), self.spec());
         let sent = inner.near.sequence.next();
         let sent_at = inner.local.now();
-        let Ok(saved) = lock.store(spec, loaded, Writer::Load { began_at: self.began_at }).await else {
-            return self.began;
+        let writer = match search.request.purpose {
+            Purpose::Force => Writer::Refresh,
+            _ => Writer::Load { began_at: self.began_at },
         };
+        let Ok(saved) = lock.store(spec, loaded, writer).await else { return self.began };
         if let Some(reason) = saved.refusal {
             search.request.function().count_unstorable(&spec.key, &reason);
         }
-        if !saved.is_accepted || search.mode != Mode::Normal {
+        if !saved.is_accepted || search.route != Route::Normal {
             return self.began;
         }
         if let Some(ttls) = saved.ttls {

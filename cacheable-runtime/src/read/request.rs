@@ -3,12 +3,16 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use tracing::Span;
+
 use crate::context::{Context, Target};
 use crate::entry::{Declared, EntrySpec};
 use crate::error::Overloaded;
 use crate::inner::{Cache, Inner};
 use crate::metrics::{Count, Function, Site};
+use crate::namespace::Namespace;
 use crate::time::{CoarseInstant, SeqNo};
+use crate::trace::{self, Tier};
 
 pub(crate) struct Request {
     pub(super) cache: Cow<'static, Cache>,
@@ -19,11 +23,12 @@ pub(crate) struct Request {
     /// The call may take only answers that were current after this.
     pub(super) began: SeqNo,
     pub(super) began_at: CoarseInstant,
+    pub(super) span: Span,
     /// The function has an `on_overload`.
     pub can_shed: bool,
     /// The filter's name, and the member to ask it about.
     pub filter: Option<(&'static str, String)>,
-    /// The reload queue's name, and the loader's argument as JSON.
+    /// The reload queue's name, and the message to post there.
     pub queue: Option<(&'static str, Vec<u8>)>,
 }
 
@@ -37,11 +42,35 @@ pub(crate) enum Purpose {
     Warm,
     /// The same, but it reloads the entry that is there when it starts.
     Refresh,
+    /// Inside `refreshing`: it loads and stores, whatever is there and whoever else is loading.
+    Force,
+    /// It takes a fresh entry. Without one it waits for nobody, and stores nothing.
+    Peek,
+    /// Caching is turned off. It runs its own body, within the limits.
+    Uncached,
 }
 
 impl Purpose {
     pub fn is_for_loader(self) -> bool {
         matches!(self, Self::Warm | Self::Refresh)
+    }
+
+    pub(super) fn ignores_entry(self) -> bool {
+        matches!(self, Self::Force | Self::Uncached)
+    }
+
+    /// What becomes of it here. `None` if the call is to skip the cache.
+    fn in_context(self, context: &Context, is_caching: bool) -> Option<Self> {
+        if self == Self::Peek || context.deferred.is_some() {
+            return (is_caching && !context.is_refreshing).then_some(Self::Peek);
+        }
+        Some(match &context.loader_call {
+            _ if !is_caching => Self::Uncached,
+            _ if context.is_refreshing => Self::Force,
+            Some(call) if call.is_refresh => Self::Refresh,
+            Some(_) => Self::Warm,
+            None => self,
+        })
     }
 }
 
@@ -51,17 +80,19 @@ impl Request {
     pub fn new(target: Target<'_>, site: &'static Site, declared: Declared<'_>, purpose: Purpose) -> Option<Box<Self>> {
         let cache = target.cache()?;
         let context = Context::current();
-        if context.skips_cache(&cache.inner, declared.key, declared.tags) {
-            return None;
-        }
         let inner = &cache.inner;
+        let function = inner.functions.of(site);
+        let spec = EntrySpec::new(declared, cache.own_namespace(), function, &inner.tuning)?;
+        let span = trace::call(function.name, function.shown(&spec.key));
+        let purpose = purpose.in_context(&context, inner.caches(function));
+        let Some(purpose) = purpose.filter(|_| !context.skips_cache(&cache, &spec.key, declared.tags)) else {
+            trace::conclude(&span, "bypass", Tier::Body);
+            return None;
+        };
         Some(Box::new(Self {
-            spec: EntrySpec::new(declared, inner.functions.of(site), &inner.tuning)?,
-            purpose: match &context.loader_call {
-                Some(call) if call.is_refresh => Purpose::Refresh,
-                Some(_) => Purpose::Warm,
-                None => purpose,
-            },
+            spec,
+            purpose,
+            span,
             began: inner.near.sequence.current(),
             began_at: inner.local.now(),
             can_shed: false,
@@ -75,6 +106,10 @@ impl Request {
 
     pub fn inner(&self) -> &Inner {
         &self.cache.inner
+    }
+
+    pub fn namespace(&self) -> Option<&Namespace> {
+        self.cache.own_namespace()
     }
 
     pub fn function(&self) -> &Arc<Function> {
@@ -96,12 +131,26 @@ impl Request {
         if let Some(kind) = kind {
             function.count(kind);
         }
+        let (outcome, tier) = match kind {
+            Some(Count::Local) => ("hit", Tier::Memory),
+            Some(Count::Shared) => ("hit", Tier::OtherLoad),
+            Some(Count::Stale) => ("stale", self.inner().store.tier()),
+            _ => ("hit", self.inner().store.tier()),
+        };
+        trace::conclude(&self.span, outcome, tier);
         self.inner().sampler.saw_hit(|| &self.spec.key);
         self.inner().hot_keys.saw_hit(&self.spec.key, self.spec.policy.hot_ttl);
     }
 
     pub(super) fn count_miss(&self, kind: Count) {
         self.function().count(kind);
+        let (outcome, tier) = match kind {
+            Count::Filtered => ("filtered", Tier::Filter),
+            Count::Shed => ("shed", Tier::Body),
+            _ if self.purpose.ignores_entry() => ("bypass", Tier::Body),
+            _ => ("miss", Tier::Body),
+        };
+        trace::conclude(&self.span, outcome, tier);
         if !self.purpose.is_for_loader() {
             self.inner().sampler.saw_miss(&self.spec.key, self.context.caller.as_deref());
         }

@@ -16,7 +16,7 @@ use crate::time::{CoarseInstant, SeqNo};
 /// A request, and what it has learned so far.
 pub(crate) struct Search {
     pub request: Box<Request>,
-    pub(super) mode: Mode,
+    pub(super) route: Route,
     pub(super) stale: Option<Stale>,
     /// The entry that was seen and not used. Looking again finds only a newer one.
     pub(super) rejected: Option<EntryId>,
@@ -30,7 +30,7 @@ pub(crate) struct Search {
 
 /// Which store a call uses. After an error it changes for the rest of the call, so the call does not wait again.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Mode {
+pub(super) enum Route {
     Normal,
     /// The store is away. Values are kept in memory for a second, which spares the database.
     Degraded,
@@ -51,13 +51,15 @@ pub(super) enum Lookup {
     Hit(Stored),
     Audit(Search),
     Miss(Search),
+    /// A peek found no entry, and the cache does no more for it.
+    Nothing,
 }
 
 impl Search {
     fn new(request: Box<Request>) -> Self {
         Self {
             request,
-            mode: Mode::Normal,
+            route: Route::Normal,
             stale: None,
             rejected: None,
             local_tags: TagCells::default(),
@@ -72,6 +74,9 @@ impl Search {
 
     pub(super) async fn look_up(request: Box<Request>) -> Lookup {
         let mut search = Self::new(request);
+        if search.request.purpose.ignores_entry() {
+            return Lookup::Miss(search);
+        }
         let found = loop {
             match search.read_entry().await {
                 Ok(found) => break found,
@@ -79,6 +84,10 @@ impl Search {
             }
         };
         match found {
+            None if search.request.purpose == Purpose::Peek => {
+                search.request.count_miss(Count::Misses);
+                Lookup::Nothing
+            }
             None => Lookup::Miss(search),
             Some(found) if search.request.purpose == Purpose::Audit => {
                 Lookup::Audit(Self { stale: Some(Stale::Audited(found.value, found.id)), ..search })
@@ -110,7 +119,8 @@ impl Search {
             return Ok(found);
         }
         // Each call reads the backup itself: one that was read before the call began may have been evicted since.
-        if self.stale.is_none() && !self.request.spec.policy.fallback.is_zero() {
+        let wants_backup = !self.request.spec.policy.fallback.is_zero() && self.request.purpose != Purpose::Peek;
+        if wants_backup && self.stale.is_none() {
             match self.get(Part::Backup).await? {
                 Some(Seen::Usable(backup)) => self.stale = Some(Stale::Backup(backup.value)),
                 Some(Seen::Unusable { reason: Some(reason), .. }) => self.count_unreadable(&reason),
@@ -137,7 +147,7 @@ impl Search {
     fn accepts_copies(&self) -> bool {
         let request = &self.request;
         !request.spec.policy.local.is_zero()
-            && self.mode == Mode::Normal
+            && self.route == Route::Normal
             && request.purpose == Purpose::Call
             && !request.context.is_inside_load()
             && request.inner().near.is_coherent()
@@ -187,13 +197,13 @@ impl Search {
         }
     }
 
-    /// The store of the call's mode.
+    /// The store of the call's route.
     pub(super) fn store(&self) -> StoreResult<Option<&Store>> {
         let (inner, spec) = (self.request.inner(), &self.request.spec);
-        match self.mode {
-            Mode::Normal => inner.invalidator.check_delivered(&spec.key, &spec.tags).map(|()| Some(&inner.store)),
-            Mode::Degraded => Ok(Some(&inner.near.degraded_store)),
-            Mode::Bypass => Ok(None),
+        match self.route {
+            Route::Normal => inner.invalidator.check_delivered(&spec.key, &spec.tags).map(|()| Some(&inner.store)),
+            Route::Degraded => Ok(Some(&inner.near.degraded_store)),
+            Route::Bypass => Ok(None),
         }
     }
 
@@ -201,8 +211,8 @@ impl Search {
         // A server that refuses locks may still answer reads.
         self.request.function().miss_streak.end();
         let is_outage =
-            self.mode == Mode::Normal && self.request.inner().store.is_outage(&self.request.spec.key, error);
-        self.mode = if is_outage && !self.request.context.is_inside_load() { Mode::Degraded } else { Mode::Bypass };
+            self.route == Route::Normal && self.request.inner().store.is_outage(&self.request.spec.key, error);
+        self.route = if is_outage && !self.request.context.is_inside_load() { Route::Degraded } else { Route::Bypass };
     }
 
     /// Gives the entry if it is fresh, and keeps a copy of it. Otherwise it is rejected, and may become the stale value.
@@ -220,8 +230,8 @@ impl Search {
         };
         let spec = &self.request.spec;
         let refresh_at = spec.refresh_at(&found.value, found.expires_at, found.ttl);
-        let can_be_due = self.mode == Mode::Normal && found.value.is_some() && !spec.policy.refresh_ahead.is_zero();
-        if can_be_due && refresh_at <= self.request.inner().local.now() {
+        let can_be_due = self.route == Route::Normal && found.value.is_some() && !spec.policy.refresh_ahead.is_zero();
+        if can_be_due && self.request.purpose != Purpose::Peek && refresh_at <= self.request.inner().local.now() {
             self.stale = Some(Stale::DueForRefresh(found.value));
             self.rejected = Some(found.id);
             return None;
@@ -243,7 +253,7 @@ impl Search {
     /// For `local`. The value was current at `current_at`.
     pub(super) fn keep_copy(&self, value: &Stored, fresh_until: CoarseInstant, current_at: SeqNo) {
         let (inner, spec) = (self.request.inner(), &self.request.spec);
-        if spec.policy.local.is_zero() || self.mode != Mode::Normal || !inner.store.is_shared() {
+        if spec.policy.local.is_zero() || self.route != Route::Normal || !inner.store.is_shared() {
             return;
         }
         if let Err(reason) =

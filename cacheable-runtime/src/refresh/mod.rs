@@ -15,8 +15,9 @@ use futures_util::future::BoxFuture;
 pub use self::warm::{Progress, WarmUp};
 use crate::context::{Context, LoaderCall};
 use crate::error::Error;
-use crate::inner::{Cache, Inner};
+use crate::inner::Cache;
 use crate::key::check_name;
+use crate::tuning::Mode;
 
 type Load<A> = Arc<dyn Fn(A) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
@@ -114,21 +115,22 @@ enum IfFresh {
 
 impl<A> Runner<A> {
     /// Makes one call, and says whether it ran the body.
-    async fn call(&self, inner: &Arc<Inner>, argument: A, fresh: IfFresh) -> Result<bool, String> {
+    async fn call(&self, cache: &Cache, argument: A, fresh: IfFresh) -> Result<bool, String> {
+        // It could store nothing.
+        if cache.inner.switch.mode() == Mode::EvictOnly {
+            return Ok(false);
+        }
         let loader_call = Arc::new(LoaderCall { is_refresh: fresh == IfFresh::Reload, ..LoaderCall::default() });
-        let context = Context {
-            cache: Some(Cache { inner: Arc::clone(inner) }),
-            loader_call: Some(Arc::clone(&loader_call)),
-            ..Context::current()
-        };
+        let context =
+            Context { cache: Some(cache.clone()), loader_call: Some(Arc::clone(&loader_call)), ..Context::current() };
         let call = AssertUnwindSafe(context.around(async { (self.load)(argument).await }));
         call.catch_unwind().await.map_err(|_| "the loader panicked")??;
         Ok(loader_call.has_loaded.load(Ordering::Relaxed))
     }
 
     /// For work with nobody to report to, or to cancel it. After `max_hold` a load could store nothing anyway.
-    async fn call_and_log(&self, inner: &Arc<Inner>, argument: A, fresh: IfFresh) {
-        let call = tokio::time::timeout(inner.tuning.max_hold, self.call(inner, argument, fresh));
+    async fn call_and_log(&self, cache: &Cache, argument: A, fresh: IfFresh) {
+        let call = tokio::time::timeout(cache.inner.tuning.max_hold, self.call(cache, argument, fresh));
         if let Err(error) = call.await.unwrap_or_else(|_| Err("it took longer than `max_hold`".to_owned())) {
             tracing::warn!(loader = &*self.name, ?error, "a reload failed");
         }

@@ -7,7 +7,8 @@ use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 
 use super::{IfFresh, Loader, Runner};
-use crate::inner::Inner;
+use crate::inner::{Cache, Inner};
+use crate::{queued, trace};
 
 /// A blocking read would need a connection of its own, so workers poll.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -16,7 +17,7 @@ impl<A: DeserializeOwned + Send + 'static> Loader<A> {
     /// Makes this process a worker for the functions whose `queue` has this loader's name.
     ///
     /// Each posted reload goes to one worker. If that one has not finished it after a lease, another
-    /// takes it over.
+    /// takes it over. One worker serves all namespaces: each reload runs in the one that posted it.
     pub fn serve_queue(&self) {
         let runner = self.runner.clone();
         self.cache.inner.tasks.repeat_at_home(&self.cache.inner, move |inner| {
@@ -46,10 +47,13 @@ impl<A: DeserializeOwned> Runner<A> {
     }
 
     async fn reload(&self, inner: &Arc<Inner>, argument: &[u8]) {
-        match serde_json::from_slice(argument) {
-            Ok(argument) => self.call_and_log(inner, argument, IfFresh::Skip).await,
+        match queued::decode(argument) {
+            Ok((namespace, argument)) => {
+                self.call_and_log(&Cache { inner: Arc::clone(inner), namespace }, argument, IfFresh::Skip).await
+            }
             Err(error) => {
-                tracing::warn!(loader = &*self.name, error = ?error.to_string(), "a queued argument is not of the loader's type")
+                let error = trace::shown(inner.tuning.logs_keys, &error).to_string();
+                tracing::warn!(loader = &*self.name, ?error, "a queued argument is not of the loader's type")
             }
         }
     }

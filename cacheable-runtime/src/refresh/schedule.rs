@@ -9,6 +9,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, timeout};
 
 use super::{IfFresh, Loader};
+use crate::inner::Cache;
 use crate::policy::LONGEST;
 use crate::store::Job;
 
@@ -23,12 +24,14 @@ impl<A: Send + 'static> Loader<A> {
     where
         Arguments: Future<Output: IntoIterator<Item = A, IntoIter: Send> + Send> + Send,
     {
-        let job: Arc<str> =
-            format!("schedule:{}:{}", self.runner.name, self.schedules.fetch_add(1, Ordering::Relaxed)).into();
+        let job = format!("schedule:{}:{}", self.runner.name, self.schedules.fetch_add(1, Ordering::Relaxed));
+        let job: Arc<str> = self.cache.qualify_name(&job).into();
+        let namespace = self.cache.namespace.clone();
         let (runner, arguments, interval) =
             (self.runner.clone(), Arc::new(arguments), interval.clamp(SHORTEST_INTERVAL, LONGEST));
         self.cache.inner.tasks.repeat_at_home(&self.cache.inner, move |inner| {
             let (job, runner, arguments) = (Arc::clone(&job), runner.clone(), Arc::clone(&arguments));
+            let cache = Cache { inner: Arc::clone(&inner), namespace: namespace.clone() };
             async move {
                 let started = Instant::now();
                 let lock =
@@ -40,7 +43,7 @@ impl<A: Send + 'static> Loader<A> {
                 let listing = AssertUnwindSafe(async { arguments().await }).catch_unwind();
                 match timeout(inner.tuning.max_hold, listing).await {
                     Ok(Ok(arguments)) => {
-                        let reload = |argument| runner.call_and_log(&inner, argument, IfFresh::Reload);
+                        let reload = |argument| runner.call_and_log(&cache, argument, IfFresh::Reload);
                         stream::iter(arguments).for_each_concurrent(runner.concurrency, reload).await;
                     }
                     Ok(Err(_)) => tracing::error!(loader = &*runner.name, "a schedule's list of arguments panicked"),

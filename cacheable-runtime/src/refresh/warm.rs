@@ -15,7 +15,7 @@ const MAX_REPORTED_FAILURES: usize = 100;
 pub struct Progress {
     /// This process ran the body.
     pub loaded: u64,
-    /// The entry was there, another process loaded it, or a filter ruled it out.
+    /// The entry was there, another process loaded it, a filter ruled it out, or the cache only evicts.
     pub skipped: u64,
     /// The call returned an error.
     pub failed: u64,
@@ -45,7 +45,7 @@ impl<A: Clone + Send + 'static> Loader<A> {
     /// As [`warm`](Self::warm), taking arguments only as fast as they are loaded.
     pub async fn warm_stream(&self, arguments: impl Stream<Item = A>) -> WarmUp<A> {
         let calls = arguments.map(|argument| async move {
-            (argument.clone(), self.runner.call(&self.cache.inner, argument, IfFresh::Skip).await)
+            (argument.clone(), self.runner.call(&self.cache, argument, IfFresh::Skip).await)
         });
         let mut outcomes = pin!(calls.buffer_unordered(self.runner.concurrency));
         let mut report = WarmUp { progress: Progress::default(), failures: Vec::new() };

@@ -86,7 +86,7 @@ fn spec(key: &str, tags: &[&str]) -> EntrySpec {
         value_type: &Typed::<u32>::OF.erased,
         can_be_absent: false,
     };
-    EntrySpec::new(declared, Functions::default().of(&SITE), &tuning()).unwrap()
+    EntrySpec::new(declared, None, Functions::new(&tuning()).of(&SITE), &tuning()).unwrap()
 }
 
 async fn locked(store: &Store, spec: &EntrySpec, request: LockRequest<'_>) -> Lock {

@@ -47,6 +47,8 @@ pub(crate) use self::waiters::Waiter;
 use crate::entry::{EntrySpec, Loaded};
 use crate::error::Error;
 use crate::key::Key;
+use crate::trace::Tier;
+use crate::tuning::Mode;
 
 /// It is an enum and not a trait object, so that a hit boxes no future.
 #[derive(Clone)]
@@ -157,6 +159,11 @@ impl Store {
         dispatch!(self, store => store.change_ttl(key, change).await, memory => Ok(store.change_ttl(key, change)))
     }
 
+    /// Makes those of the tags that exist last at least `ttl`. In memory, a tag lasts as long as its entries.
+    pub async fn extend_tags(&self, tags: &[Key], ttl: Duration) -> StoreResult<()> {
+        dispatch!(self, store => remote::hold_tags(&**store, tags, ttl, || None).await.map(drop), memory => Ok(()))
+    }
+
     /// Removes every entry and tag from the servers that own these slots.
     pub async fn clear(&self, slots: &[u16]) -> Clearing {
         dispatch!(self, store => store.clear(slots).await, memory => {
@@ -183,6 +190,10 @@ impl Store {
     /// Whether other processes see this store. Only then does a process keep local copies of its entries.
     pub fn is_shared(&self) -> bool {
         !matches!(self, Self::Memory(_))
+    }
+
+    pub fn tier(&self) -> Tier {
+        if self.is_shared() { Tier::Redis } else { Tier::Memory }
     }
 
     /// Starts to pass other processes' invalidations to the listener, and waits for the first attempt to subscribe.
@@ -241,12 +252,14 @@ impl Store {
 impl Store {
     pub async fn filter_contains(&self, filter: FilterRef<'_>, code: u64) -> StoreResult<bool> {
         dispatch_unsimulated!(self, store => store.filter(filter).may_contain(code).await,
-            memory => Ok(store.filter(filter.name).may_contain(code, filter.max_age)))
+            memory => Ok(store.filter(filter.name).is_none_or(|own| own.may_contain(code, filter.max_age))))
     }
 
     pub async fn change_filter(&self, filter: FilterRef<'_>, code: u64, change: Membership) -> StoreResult<()> {
         dispatch_unsimulated!(self, store => store.filter(filter).change(code, change).await, memory => {
-            store.filter(filter.name).change(code, change);
+            if let Some(own) = store.filter(filter.name) {
+                own.change(code, change);
+            }
             Ok(())
         })
     }
@@ -254,14 +267,16 @@ impl Store {
     /// Makes the filter let everything through until its next rebuild.
     pub async fn reset_filter(&self, filter: FilterRef<'_>) -> StoreResult<()> {
         dispatch_unsimulated!(self, store => store.filter(filter).reset().await, memory => {
-            store.filter(filter.name).reset();
+            if let Some(own) = store.filter(filter.name) {
+                own.reset();
+            }
             Ok(())
         })
     }
 
     pub async fn filter_status(&self, filter: FilterRef<'_>) -> StoreResult<FilterStatus> {
         dispatch_unsimulated!(self, store => store.filter(filter).status().await,
-            memory => Ok(store.filter(filter.name).status(filter.max_age)))
+            memory => Ok(store.filter(filter.name).map(|own| own.status(filter.max_age)).unwrap_or_default()))
     }
 
     /// Replaces the members, and gives their number, or `None` if the store lost part of the rebuild.
@@ -273,12 +288,21 @@ impl Store {
         members: impl Future<Output = Result<Members, Error>>,
     ) -> Result<Option<u64>, Error> {
         dispatch_unsimulated!(self, store => store.filter(filter).rebuild(members).await,
-            memory => store.filter(filter.name).rebuild(filter.layout, members).await.map(Some))
+            memory => store.filter_to_rebuild(filter.name).rebuild(filter.layout, members).await.map(Some))
     }
 }
 
 /// Work and facts that processes share.
 impl Store {
+    /// The mode that an operator has set for all processes.
+    pub async fn fleet_mode(&self) -> StoreResult<Mode> {
+        dispatch!(self, store => store.fleet_mode().await, memory => Ok(Mode::Normal))
+    }
+
+    pub async fn set_fleet_mode(&self, mode: Mode) -> StoreResult<()> {
+        dispatch!(self, store => store.set_fleet_mode(mode).await, memory => Ok(()))
+    }
+
     pub async fn try_lead(&self, job: &str) -> StoreResult<Job> {
         let Self::Redis(redis) = self else { return Ok(Job::Leader(None)) };
         Ok(match remote::lock_key(redis, &Key::verbatim(&format!("%job:{job}")), LockRequest::Job, 0).await? {

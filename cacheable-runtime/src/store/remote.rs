@@ -186,7 +186,7 @@ pub(super) fn lock_key<S: Server>(
 }
 
 /// Makes the tags last at least `ttl`, and gives their tokens. `None` if one is gone and `offer` gives no new token.
-fn hold_tags<S: Server>(
+pub(super) fn hold_tags<S: Server>(
     server: &S,
     tags: &[Key],
     ttl: Duration,

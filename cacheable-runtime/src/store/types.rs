@@ -149,6 +149,8 @@ impl<Lock, Entry> LockAttempt<Lock, Entry> {
 pub(crate) enum Writer {
     /// If it has lost its lock, it changes nothing.
     Load { began_at: CoarseInstant },
+    /// The same, but it tells other processes to drop their copies of the entry that it replaces.
+    Refresh,
     /// If it has lost its lock, it cannot know whose value is newer, so it evicts the key.
     Put,
 }
@@ -172,6 +174,14 @@ pub(crate) enum Removal {
 }
 
 impl Removal {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Evict => "evict",
+            Self::Expire => "expire",
+            Self::Tag => "evict tag",
+        }
+    }
+
     /// The lock comes first: once it is gone, no earlier load can store.
     pub(super) fn parts(self) -> &'static [Part] {
         match self {

@@ -35,6 +35,11 @@ impl EntryType {
         }
     }
 
+    /// An entry in a namespace has a hidden tag.
+    pub fn in_namespace(self) -> Self {
+        Self { has_tags: true, ..self }
+    }
+
     /// `None` with tags.
     #[inline(always)]
     pub(super) fn stamp(&self) -> Option<TypeStamp> {

@@ -18,13 +18,22 @@ impl Drop for Transaction {
     }
 }
 
-pub(crate) async fn deferred<F: Future>(future: F) -> F::Output {
+/// What the reads in a transaction do.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reads {
+    RunBodies,
+    /// Of entries that the transaction has not evicted.
+    TakeHits,
+}
+
+pub(crate) async fn deferred<F: Future>(reads: Reads, future: F) -> F::Output {
     let context = Context::current();
+    let serves_hits = reads == Reads::TakeHits;
     if context.deferred.as_ref().is_some_and(Postponed::is_open) {
-        return future.await;
+        return Context { serves_hits: serves_hits && context.serves_hits, ..context }.around(future).await;
     }
-    let transaction = Transaction(Postponed::new());
-    let output = Context { deferred: Some(transaction.0.clone()), ..context }.around(future).await;
+    let transaction = Transaction(if serves_hits { Postponed::indexed() } else { Postponed::new() });
+    let output = Context { deferred: Some(transaction.0.clone()), serves_hits, ..context }.around(future).await;
     deliver_all(transaction.0.close()).await;
     output
 }

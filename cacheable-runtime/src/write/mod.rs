@@ -23,6 +23,7 @@ use crate::invalidator::Invalidation;
 use crate::key::{Key, text_of};
 use crate::metrics::{Count, Site, Warning};
 use crate::store::{Lock, LockAttempt, LockRequest, Removal, Writer};
+use crate::trace;
 
 /// The most keys that the lists in one key or tag may stand for.
 pub(crate) const MAX_LIST_KEYS: usize = 1_000_000;
@@ -61,23 +62,28 @@ impl Changes {
         self.remove(Removal::Tag, tag);
     }
 
-    pub fn admit(&mut self, filter: &'static str, member: &dyn Display) {
-        self.list.extend(text_of(member).map(|member| Invalidation::Admit { filter: filter.to_owned(), member }));
+    pub fn admit(&mut self, filter: &str, member: &dyn Display) {
+        if let Some((cache, member)) = self.cache.as_ref().zip(text_of(member)) {
+            self.list.push(Invalidation::Admit { filter: cache.qualify_name(filter).into_owned(), member });
+        }
     }
 
     /// Gives the entry that a put is to store. Its key is evicted unless that succeeds.
     pub(crate) fn put(&mut self, declared: Declared<'_>) -> Option<EntrySpec> {
-        self.list.push(Invalidation::Remove(Removal::Evict, declared.key.clone()));
-        let inner = &self.cache.as_ref()?.inner;
-        EntrySpec::new(declared, inner.functions.of(self.site), &inner.tuning)
+        let cache = self.cache.as_ref()?;
+        self.list.push(Invalidation::Remove(Removal::Evict, cache.qualify(declared.key.clone())));
+        let function = cache.inner.functions.of(self.site);
+        EntrySpec::new(declared, cache.own_namespace(), function, &cache.inner.tuning)
+            .filter(|_| cache.inner.caches(function))
     }
 
     fn remove(&mut self, removal: Removal, key: Key) {
+        let Some(cache) = &self.cache else { return };
         let keys = key.with_items(MAX_LIST_KEYS).unwrap_or_else(|| {
             self.count_lost(&key, TOO_MANY_KEYS);
             vec![key]
         });
-        self.list.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, key)));
+        self.list.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, cache.qualify(key))));
     }
 
     fn count_lost(&self, key: &dyn Display, reason: &str) {
@@ -174,16 +180,20 @@ impl Write {
 
     /// False if the put's key is still to be evicted.
     async fn store(&self, cache: &Cache, spec: &EntrySpec, lock: Lock, loaded: &Loaded) -> bool {
+        let function = cache.inner.functions.of(self.changes.site);
+        let span = trace::put(function.name, function.shown(&spec.key));
         let saved = lock.store(spec, loaded, Writer::Put).await;
+        let is_stored = saved.as_ref().is_ok_and(|saved| saved.is_accepted && saved.ttls.is_some());
+        trace::conclude(&span, if is_stored { "stored" } else { "evicted" }, cache.inner.store.tier());
         cache.inner.near.invalidate(&spec.key, Removal::Evict);
         let Ok(saved) = saved else { return false };
         if let Some(reason) = &saved.refusal {
-            cache.inner.functions.of(self.changes.site).count_unstorable(&spec.key, reason);
+            function.count_unstorable(&spec.key, reason);
         }
         // A put that stores nothing has evicted. But the key can be refilled from the other keys of the write, if there
         // are any, so it goes again with them.
         let is_alone = !self.changes.is_stacked && self.own.is_empty();
-        (saved.is_accepted && saved.ttls.is_some()) || is_alone
+        is_stored || is_alone
     }
 
     /// The invalidations that are for this write to deliver, and not for `deferred` or the attribute below.

@@ -237,9 +237,13 @@ impl MemoryStore {
         drop(removed);
     }
 
-    pub(super) fn filter(&self, name: &str) -> Arc<MemoryFilter> {
-        let mut filters = self.filters.lock();
-        filters.get(name).cloned().unwrap_or_else(|| Arc::clone(filters.entry(name.to_owned()).or_default()))
+    /// `None` until its first rebuild begins.
+    pub(super) fn filter(&self, name: &str) -> Option<Arc<MemoryFilter>> {
+        self.filters.lock().get(name).cloned()
+    }
+
+    pub(super) fn filter_to_rebuild(&self, name: &str) -> Arc<MemoryFilter> {
+        Arc::clone(self.filters.lock().entry(name.to_owned()).or_default())
     }
 
     fn new_entry(&self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> Result<Option<(Entry, Ttls)>, BoxError> {

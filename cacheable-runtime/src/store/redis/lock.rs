@@ -70,8 +70,12 @@ impl Server for Redis {
         writer: Writer,
     ) -> impl Future<Output = StoreResult<bool>> + Send + use<> {
         let names = [Part::Value, Part::Backup, Part::Lock, Part::Fence].map(|part| self.names.of(key, part));
-        let call =
-            script!("layout", "clock", "group", "store"; grouped).call(&names).arg(token).arg(writer == Writer::Put);
+        let writer = match writer {
+            Writer::Load { .. } => "load",
+            Writer::Refresh => "refresh",
+            Writer::Put => "put",
+        };
+        let call = script!("layout", "clock", "group", "store"; grouped).call(&names).arg(token).arg(writer);
         let call = match entry {
             Some((bytes, ttls)) => {
                 let call = call.arg(&bytes[..TIMES_OFFSET]).arg(&bytes[FIXED_BYTES..]).moving(bytes.len());

@@ -5,6 +5,7 @@ mod client;
 mod doctor;
 mod entries;
 mod filters;
+mod fleet_mode;
 mod key_names;
 mod lock;
 mod pubsub;

@@ -32,7 +32,7 @@ use crate::policy::Ttls;
 use crate::table::Table;
 use crate::tasks::Tasks;
 use crate::time::CoarseInstant;
-use crate::tuning::Tuning;
+use crate::tuning::{Mode, Tuning};
 
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(100);
 
@@ -109,6 +109,14 @@ impl Simulated {
     pub async fn clear(&self, slots: &[u16]) -> Clearing {
         let results = join_all(slots.iter().map(|&slot| self.call_slot(slot, SimulatedServer::clear))).await;
         Clearing::of(slots.iter().zip(results).filter_map(|(&slot, result)| result.ok().map(|()| slot)).collect())
+    }
+
+    pub async fn fleet_mode(&self) -> StoreResult<Mode> {
+        self.call_slot(0, |server| server.fleet_mode).await
+    }
+
+    pub async fn set_fleet_mode(&self, mode: Mode) -> StoreResult<()> {
+        self.call_slot(0, move |server| server.fleet_mode = mode).await
     }
 
     /// Each server has one slot.

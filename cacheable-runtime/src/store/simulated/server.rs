@@ -10,6 +10,7 @@ use crate::policy::Ttls;
 use crate::random::token;
 use crate::store::types::{LockAttempt, Part, Removal, TtlChange, Writer};
 use crate::time::millis;
+use crate::tuning::Mode;
 
 const COOLING_DOWN: &[u8] = b"resting";
 /// A waiter adds this to the lock's token.
@@ -28,6 +29,7 @@ pub(super) struct SimulatedServer {
     pub now: u64,
     /// What the last command has published.
     pub messages: Vec<Message>,
+    pub fleet_mode: Mode,
     /// The bytes, and when they expire.
     items: HashMap<(Key, Part), (Vec<u8>, u64)>,
 }
@@ -101,7 +103,7 @@ impl SimulatedServer {
 
     pub fn store(&mut self, key: &Key, token: &str, entry: Option<(Vec<u8>, Ttls)>, writer: Writer) -> bool {
         let holds_lock = self.holds(key, token);
-        if writer == Writer::Put {
+        if writer == Writer::Put || (writer == Writer::Refresh && holds_lock) {
             self.messages.push(Message::Removed(key.clone(), Removal::Evict));
         } else if !holds_lock {
             return false;

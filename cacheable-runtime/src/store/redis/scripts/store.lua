@@ -5,16 +5,16 @@ local locks_and_fences, answers, removed = read(3, 4), {}, {}
 local freed_by = {}
 
 for call = 1, CALLS do
-  local lock, token, is_put = key(3, call), arguments(call)
+  local lock, token, writer = key(3, call), arguments(call)
   local holder = not freed_by[lock] and locks_and_fences[call] or ''
   local holds = holder == token or holder:sub(1, TOKEN) == token
   -- A put that lost its lock cannot know whose value is newer, so it leaves none.
-  if holds or is_put == '1' then
+  if holds or writer == 'put' then
     freed_by[lock] = call
     local count = #removed
     removed[count + 1], removed[count + 2], removed[count + 3] = key(1, call), key(2, call), lock
-    if is_put == '1' or #holder > TOKEN then
-      announce(is_put == '1' and 'e' or 'w', lock)
+    if writer ~= 'load' or #holder > TOKEN then
+      announce(writer == 'load' and 'w' or 'e', lock)
     end
   end
   local is_fenced = locks_and_fences[CALLS + call] and redis.call('PTTL', key(4, call)) > 0

@@ -1,0 +1,64 @@
+//! A part of a cache with keys, tags and filters of its own.
+//!
+//! Its keys and tags start with `%in:<name>:`. No argument can give that text, since its `%` would be escaped. Its entries
+//! also carry a hidden tag, so that one eviction clears them all.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use crate::key::{Key, MAX_TAGS, distinct_tags, text_of};
+
+pub(crate) struct Namespace {
+    /// Outermost first.
+    names: Vec<String>,
+    prefix: Key,
+    /// One for each name.
+    tags: Vec<Key>,
+}
+
+impl Namespace {
+    pub fn new(outer: Option<&Self>, name: &dyn Display) -> Arc<Self> {
+        let (mut names, mut tags) = outer.map(|outer| (outer.names.clone(), outer.tags.clone())).unwrap_or_default();
+        let prefix = Key::of_namespace(name).within(outer.map(|outer| &outer.prefix));
+        names.push(text_of(name).unwrap_or_default());
+        tags.push(Key::from("%all").within(Some(&prefix)));
+        Arc::new(Self { names, prefix, tags })
+    }
+
+    pub fn from_names(names: &[String]) -> Option<Arc<Self>> {
+        names.iter().fold(None, |outer: Option<Arc<Self>>, name| Some(Self::new(outer.as_deref(), name)))
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    /// The hidden tags of its entries. The last is its own, and the others are those of the namespaces around it.
+    pub fn tags(&self) -> &[Key] {
+        &self.tags
+    }
+}
+
+/// The key or tag as the store knows it. Expand its lists first.
+pub(crate) fn qualify(namespace: Option<&Namespace>, key: Key) -> Key {
+    key.within(namespace.map(|namespace| &namespace.prefix))
+}
+
+/// The name of a filter or a job as the store knows it.
+pub(crate) fn qualify_name<'a>(namespace: Option<&Namespace>, name: &'a str) -> Cow<'a, str> {
+    namespace.map_or(name.into(), |namespace| format!("{name}{}", namespace.prefix).into())
+}
+
+/// The name that [`qualify_name`] was given. A name itself holds no `%`.
+pub(crate) fn plain_name(qualified: &str) -> &str {
+    qualified.split_once('%').map_or(qualified, |(name, _)| name)
+}
+
+/// All tags of an entry as the store knows them, each once. `None` if there are too many.
+pub(crate) fn tags_of_entry(namespace: Option<&Namespace>, declared: &[Key]) -> Option<Vec<Key>> {
+    let tags = distinct_tags(declared)?;
+    let Some(Namespace { tags: hidden, .. }) = namespace else { return Some(tags) };
+    let all: Vec<Key> = tags.into_iter().map(|tag| qualify(namespace, tag)).chain(hidden.iter().cloned()).collect();
+    (all.len() <= MAX_TAGS).then_some(all)
+}

@@ -1,0 +1,66 @@
+//! The spans of calls, puts and evictions. `docs/operations.md` lists their fields.
+
+use std::fmt::Display;
+
+use tracing::field::Empty;
+use tracing::level_filters::{LevelFilter, STATIC_MAX_LEVEL};
+use tracing::{Span, debug_span, trace_span};
+
+/// Where an answer came from.
+#[derive(Clone, Copy)]
+pub(crate) enum Tier {
+    Memory,
+    Redis,
+    /// The load of another call.
+    OtherLoad,
+    Filter,
+    Body,
+}
+
+/// False if no subscriber wants the spans of [`local_hit`]. It costs one read.
+#[inline(always)]
+pub(crate) fn may_want_local_hits() -> bool {
+    STATIC_MAX_LEVEL == LevelFilter::TRACE && LevelFilter::current() == LevelFilter::TRACE
+}
+
+/// It has the `TRACE` level, because a span costs many times what the hit does.
+pub(crate) fn local_hit(function: &str, key: &dyn Display) {
+    conclude(&trace_span!("cache.call", function, %key, outcome = Empty, tier = Empty), "hit", Tier::Memory);
+}
+
+/// For `log_keys`: the text, or a mark in its place.
+pub(crate) fn shown(logs_keys: bool, text: &dyn Display) -> &dyn Display {
+    if logs_keys { text } else { &"(hidden)" }
+}
+
+#[inline]
+pub(crate) fn call(function: &str, key: &dyn Display) -> Span {
+    debug_span!("cache.call", function, %key, outcome = Empty, tier = Empty)
+}
+
+pub(crate) fn put(function: &str, key: &dyn Display) -> Span {
+    debug_span!("cache.put", function, %key, outcome = Empty, tier = Empty)
+}
+
+pub(crate) fn eviction(kind: &str, key: &dyn Display) -> Span {
+    debug_span!("cache.evict", kind, %key, outcome = Empty, tier = Empty)
+}
+
+#[inline]
+pub(crate) fn conclude(span: &Span, outcome: &str, tier: Tier) {
+    if !span.is_disabled() {
+        span.record("outcome", outcome).record("tier", tier.name());
+    }
+}
+
+impl Tier {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Redis => "redis",
+            Self::OtherLoad => "other_load",
+            Self::Filter => "filter",
+            Self::Body => "body",
+        }
+    }
+}
