@@ -60,7 +60,11 @@ async fn an_installed_cache_serves_local_hits_without_allocating_and_exports_met
         seen.iter().any(|(key, value)| key.name() == "cacheable_loads_total" && *value == DebugValue::Counter(1))
     })
     .await;
-    assert!(seen.iter().any(|(key, _)| key.name() == "cacheable_load_seconds"));
+    for name in ["cacheable_load_seconds", "cacheable_redis_seconds", "cacheable_evictions_total"] {
+        assert!(seen.iter().any(|(key, _)| key.name() == name), "{name}");
+    }
+    let has_description = |(_, _, description, _): &(_, _, Option<_>, _)| description.is_some();
+    until("each is described", async || snapshots.snapshot().into_vec().iter().all(has_description)).await;
     assert!(
         seen.iter()
             .flat_map(|(key, _)| key.labels())

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cacheable_runtime::__private::admin::parse_duration;
-use cacheable_runtime::Caller;
+use cacheable_runtime::__private::admin::{parse_duration, parse_mode};
+use cacheable_runtime::{Caller, Mode};
 use clap::{Args, Parser, Subcommand};
 
 const EPILOGUE: &str = "\
@@ -43,6 +43,9 @@ pub struct Connection {
     /// The cache's prefix [default: cache]
     #[arg(long, global = true)]
     pub prefix: Option<String>,
+    /// Work in this namespace. Repeat it for one inside another
+    #[arg(long, global = true, value_name = "NAME")]
+    pub namespace: Vec<String>,
 }
 
 #[derive(Subcommand)]
@@ -65,6 +68,14 @@ pub enum Command {
     },
     /// Remove an entry but leave its backup
     Expire { key: String },
+    /// Remove every entry under the prefix, or in the namespace
+    Clear,
+    /// Show the mode of all processes, or set it
+    Mode {
+        /// normal, or evict-only to turn caching off
+        #[arg(value_parser = parse_mode)]
+        mode: Option<Mode>,
+    },
     /// Show the time that an entry has left, or set it
     Ttl {
         key: String,

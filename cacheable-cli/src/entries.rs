@@ -1,4 +1,4 @@
-//! `get`, `evict`, `expire` and `ttl`.
+//! `get`, `evict`, `expire`, `clear` and `ttl`.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -17,6 +17,9 @@ type Part = (Result<Content<rmpv::Value>, String>, Duration);
 fn key_of(cache: &Cache, text: &str) -> Result<Key, Failure> {
     let (text, prefix) = (text.trim(), admin::prefix(cache)?);
     match text.split_once(":{").and_then(|(start, rest)| Some((start, rest.rsplit_once('}')?.0))) {
+        Some(_) if cache.namespace_name().is_some() => {
+            Err(Failure::usage("a name from Redis holds its namespace: leave out `--namespace`"))
+        }
         Some((start, key)) if start == prefix => Ok(admin::key(key)),
         Some((start, _)) => Err(Failure::usage(format!(
             "{text} is not under the prefix `{prefix}`: give `--prefix {start}`, or write the key without braces"
@@ -50,7 +53,7 @@ async fn checked_key_of(cache: &Cache, text: &str, is_tag: bool) -> Result<Key, 
 }
 
 fn no_entry(cache: &Cache, key: &Key) -> Result<String, Failure> {
-    Ok(format!("no entry at {}:{{{key}}}", admin::prefix(cache)?))
+    Ok(format!("no entry at {}", admin::name_in_redis(cache, key)?))
 }
 
 pub async fn get(cache: &Cache, key: &str) -> Outcome {
@@ -138,15 +141,23 @@ pub async fn evict(cache: &Cache, names: &[String], are_tags: bool) -> Outcome {
     } else {
         cache.evict_all(&keys).await?;
     }
-    let (what, prefix) = (if are_tags { "the tag " } else { "" }, admin::prefix(cache)?);
+    let what = if are_tags { "the tag " } else { "" };
+    let names = keys.iter().map(|key| admin::name_in_redis(cache, key)).collect::<Result<Vec<_>, _>>()?;
     let json = json!({ "evicted": keys.iter().map(Key::as_str).collect::<Vec<_>>() });
-    Ok(Answer::new(keys.iter().map(|key| format!("evicted {what}{prefix}:{{{key}}}")), json))
+    Ok(Answer::new(names.iter().map(|name| format!("evicted {what}{name}")), json))
 }
 
 pub async fn expire(cache: &Cache, key: &str) -> Outcome {
     let key = checked_key_of(cache, key, false).await?;
     cache.expire(&key).await?;
-    Ok(Answer::new([format!("expired {}:{{{key}}}", admin::prefix(cache)?)], json!({ "expired": key.as_str() })))
+    Ok(Answer::new([format!("expired {}", admin::name_in_redis(cache, &key)?)], json!({ "expired": key.as_str() })))
+}
+
+pub async fn clear(cache: &Cache) -> Outcome {
+    cache.clear().await?;
+    let (prefix, namespace) = (admin::prefix(cache)?, cache.namespace_name());
+    let part = namespace.map(|name| format!("the namespace {name:?} of ")).unwrap_or_default();
+    Ok(Answer::new([format!("cleared {part}`{prefix}`")], json!({ "cleared": prefix, "namespace": namespace })))
 }
 
 pub async fn ttl(cache: &Cache, key: &str, time: Option<Duration>) -> Outcome {

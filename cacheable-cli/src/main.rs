@@ -5,6 +5,7 @@ mod callers;
 mod doctor;
 mod entries;
 mod filter;
+mod mode;
 mod output;
 mod top;
 
@@ -51,6 +52,8 @@ async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
         Command::Get { key } => entries::get(cache, &key).await,
         Command::Evict { keys, tag } => entries::evict(cache, &keys, tag).await,
         Command::Expire { key } => entries::expire(cache, &key).await,
+        Command::Clear => entries::clear(cache).await,
+        Command::Mode { mode } => mode::run(cache, mode).await,
         Command::Ttl { key, time } => entries::ttl(cache, &key, time).await,
         Command::Block(listed) => callers::add(cache, Listing::Blocked, listed).await,
         Command::Allow(listed) => callers::add(cache, Listing::Allowed, listed).await,
@@ -62,7 +65,7 @@ async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
 }
 
 async fn connect(
-    Connection { redis, redis_cluster, redis_sentinel, sentinel_name, prefix }: Connection,
+    Connection { redis, redis_cluster, redis_sentinel, sentinel_name, prefix, namespace }: Connection,
 ) -> Result<Cache, Failure> {
     // Without a monitor, or this process would show in `top`.
     let options: Settings = serde_json::from_value(json!({
@@ -77,7 +80,7 @@ async fn connect(
     let builder = Cache::builder().in_memory().redis_timeout(REDIS_TIMEOUT);
     let cache = builder.settings(&Settings::from_env()?)?.settings(&options)?.build().await?;
     match cacheable_runtime::__private::admin::prefix(&cache) {
-        Ok(_) => Ok(cache),
+        Ok(_) => Ok(namespace.iter().fold(cache, |outer, name| outer.namespace(name))),
         Err(_) => Err(Failure::usage("say where Redis is, with `--redis redis://host` or CACHEABLE_REDIS")),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::process::Command;
 
-use cacheable_runtime::{Builder, Cache, Caller, Codec, Filter, Listing, Monitor, cacheable};
+use cacheable_runtime::{Builder, Cache, Caller, Codec, Filter, Listing, Mode, Monitor, cacheable};
 use serde_json::{Value, json};
 use testkit::gateway::{Gateway, Rules};
 use testkit::server::{Port, Server};
@@ -333,4 +333,45 @@ fn the_variables_of_a_kubernetes_service_are_no_settings() {
     assert_eq!(run_with(&variables, &["callers"]).error, "");
     variables.push(("CACHEABLE_PORT", "6379"));
     assert!(run_with(&variables, &["callers"]).error.contains("`CACHEABLE_PORT`: no such setting"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn mode_turns_every_process_off_and_on() {
+    let shop = Shop::start(|builder| builder).await;
+    shop.says("mode", 0, "is normal");
+    shop.says("mode evict-only", 0, "is evict-only");
+    until("the process follows", async || shop.cache.mode() == Mode::EvictOnly).await;
+    assert_eq!(shop.json("mode"), json!({ "mode": "evict-only" }));
+    shop.says("mode off", 2, "`normal` or `evict-only`");
+    shop.says("mode normal --namespace a", 2, "all namespaces");
+    shop.says("mode Normal", 0, "is normal");
+    until("the process is back", async || shop.cache.mode() == Mode::Normal).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn clear_and_the_other_commands_work_in_a_namespace() {
+    let shop = Shop::start(|builder| builder).await;
+    for cache in [shop.cache.clone(), shop.cache.namespace("a:1"), shop.cache.namespace("b")] {
+        user(&cache, "ada").await;
+    }
+    shop.says("get user:ada --namespace a:1", 0, "ada");
+    shop.says("get user:bob --namespace a:1", 1, "shop:{%in:a%3A1:user:bob}");
+    shop.says("clear --namespace a:1", 0, "cleared the namespace");
+    user(&shop.cache.namespace("a:1"), "ada").await;
+    user(&shop.cache, "ada").await;
+    assert_eq!(shop.cache.stats().loads, 4);
+    shop.says("evict user:ada --namespace b", 0, "shop:{%in:b:user:ada}");
+    shop.says("get user:ada", 0, "ada");
+    shop.says("clear", 0, "cleared `shop`");
+    shop.says("get user:ada", 1, "no entry");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn get_opens_a_sealed_value_only_with_its_key() {
+    let shop = Shop::start(|builder| builder.compress_above(0).encryption_keys([(1, [0xab; 32])])).await;
+    user(&shop.cache, "ada").await;
+    shop.says("get user:ada", 0, "it is encrypted");
+    let (url, keys) = (shop.server.url(), format!("1:{}", "AB".repeat(32)));
+    let variables = [("CACHEABLE_REDIS", &*url), ("CACHEABLE_PREFIX", "shop"), ("CACHEABLE_ENCRYPTION_KEYS", &keys)];
+    assert!(run_with(&variables, &["get", "user:ada"]).out.contains(r#""name": "ada""#));
 }

@@ -23,6 +23,7 @@ pub(crate) fn check(attribute: Attribute, options: &Options, function: &Function
     implied_arguments(options)?;
     condition(options, function)?;
     lifetimes(options)?;
+    stale_values(options)?;
     ignored_names(options, function)?;
     if attribute != Attribute::Evict {
         return_type(function)?;
@@ -30,8 +31,8 @@ pub(crate) fn check(attribute: Attribute, options: &Options, function: &Function
     if matches!(attribute, Attribute::Cacheable | Attribute::Batch) {
         generics(options, function)?;
     }
-    if options.spawns_body() {
-        owned_arguments(if options.detach { "detach" } else { "background" }, function)?;
+    if let Some(option) = options.spawning_option() {
+        owned_arguments(option, function)?;
     }
     Ok(())
 }
@@ -174,15 +175,27 @@ fn lifetimes(options: &Options) -> Result<()> {
         };
         return Err(Error::new(name.span(), format!("`{name}` {message}")));
     }
-    let can_serve_old =
-        options.base_policy.is_some() || options.setting("fallback").or(options.setting("refresh_ahead")).is_some();
+    Ok(())
+}
+
+fn stale_values(options: &Options) -> Result<()> {
     let queue = options.queue.as_ref().map(|queue| queue.name.span());
-    match (options.background, queue) {
-        (Some(_), Some(span)) => Err(Error::new(span, "a reload runs in one place: choose `background` or `queue`")),
-        (Some(span), None) | (None, Some(span)) if !can_serve_old => {
+    let soft_timeout = options.soft_timeout.map(|(span, _)| span);
+    if let (Some(_), Some(span)) = (options.background, queue) {
+        return Err(Error::new(span, "a reload runs in one place: choose `background` or `queue`"));
+    } else if let Some(span) = soft_timeout.filter(|_| options.background.or(queue).is_some()) {
+        return Err(Error::new(span, "with `background` or `queue`, no caller waits for a reload: remove one of them"));
+    } else if options.base_policy.is_some()
+        || options.setting("fallback").or(options.setting("refresh_ahead")).is_some()
+    {
+        return Ok(());
+    }
+    match (options.background.or(queue).or(soft_timeout), &options.fallback_if) {
+        (Some(span), _) => {
             Err(Error::new(span, "this needs a value to serve during the reload: add `fallback` or `refresh_ahead`"))
         }
-        _ => Ok(()),
+        (None, Some(test)) => Err(Error::new_spanned(test, "there is no backup to hide an error: add `fallback`")),
+        (None, None) => Ok(()),
     }
 }
 

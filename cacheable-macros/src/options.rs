@@ -61,11 +61,14 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("wait",          READING,       time),
     ("refresh_ahead", READING,       time),
     ("hot_ttl",       READING,       time),
+    ("outage_ttl",    READING,       time),
+    ("fallback_if",   READING,       |o, _, i| code(i).map(|v| o.fallback_if = Some(v))),
     ("max_loads",     READING,       max_loads),
     ("filter",        READING,       |o, _, i| named(i).map(|v| o.filter = Some(v))),
     ("queue",         READING,       |o, _, i| named(i).map(|v| o.queue = Some(v))),
     ("on_overload",   READING,       |o, _, i| code(i).map(|v| o.on_overload = Some(v))),
     ("background",    &[Cacheable],  |o, n, i| flag(i).map(|v| o.background = v.then(|| n.span()))),
+    ("soft_timeout",  &[Cacheable],  soft_timeout),
     ("each",          &[Batch],      |o, _, i| assigned(i).map(|v| o.each = Some(v))),
     ("admit",         WRITING,       |o, _, i| named(i).map(|v| o.admit = Some(v))),
     ("detach",        WRITING,       |o, _, i| flag(i).map(|v| o.detach = v)),
@@ -84,6 +87,7 @@ pub(crate) struct Options {
     /// A `Duration`, or a closure that gives one.
     pub ttl_expression: Option<Expr>,
     pub unless: Option<Expr>,
+    pub fallback_if: Option<Expr>,
     pub ignored: Vec<Ident>,
     pub max_loads: Option<u32>,
     pub filter: Option<Named>,
@@ -91,6 +95,7 @@ pub(crate) struct Options {
     pub admit: Option<Named>,
     pub on_overload: Option<Expr>,
     pub background: Option<Span>,
+    pub soft_timeout: Option<(Span, Duration)>,
     pub detach: bool,
     pub each: Option<Each>,
 }
@@ -154,7 +159,17 @@ impl Options {
 
     /// Whether the body can run in a task of its own.
     pub fn spawns_body(&self) -> bool {
-        self.background.is_some() || self.detach
+        self.spawning_option().is_some()
+    }
+
+    /// The option that lets it.
+    pub fn spawning_option(&self) -> Option<&'static str> {
+        let options = [
+            ("detach", self.detach),
+            ("background", self.background.is_some()),
+            ("soft_timeout", self.soft_timeout.is_some()),
+        ];
+        options.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
     }
 
     pub fn ignores(&self, name: &str) -> bool {
@@ -215,6 +230,11 @@ fn quoted_time(input: ParseStream) -> Result<LitStr> {
 
 fn time(options: &mut Options, name: &Ident, input: ParseStream) -> Result<()> {
     options.set(name, Setting::Time(duration::duration(&quoted_time(input)?)?));
+    Ok(())
+}
+
+fn soft_timeout(options: &mut Options, name: &Ident, input: ParseStream) -> Result<()> {
+    options.soft_timeout = Some((name.span(), duration::duration(&quoted_time(input)?)?));
     Ok(())
 }
 

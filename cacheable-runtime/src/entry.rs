@@ -1,10 +1,12 @@
 //! What a read or a put is about, and how its value becomes an entry and back. Nothing here does I/O.
 
+use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::codec::{
-    Candidate, Checks, Codec, Comparison, Encoded, Erased, Header, Limit, MAX_VALUE_BYTES, Stored, Survey, TagTokens,
-    ValueType,
+    Candidate, Checks, Codec, Comparison, Encoded, Envelope, Erased, Header, Limit, MAX_VALUE_BYTES, Stored, Survey,
+    TagTokens, ValueType,
 };
 use crate::error::BoxError;
 use crate::instance::Instance;
@@ -33,6 +35,7 @@ pub(crate) struct Declared<'a> {
 }
 
 /// The key, tags, options and type of one entry.
+#[derive(Clone)]
 pub(crate) struct EntrySpec {
     pub key: Key,
     /// With the items of their lists, each once.
@@ -42,6 +45,9 @@ pub(crate) struct EntrySpec {
     pub entry_type: EntryType,
     pub instance: Option<Instance>,
     pub codec: Codec,
+    envelope: Option<Arc<Envelope>>,
+    /// How long a value lives in degraded mode, where other processes' evictions cannot reach it.
+    pub outage_ttl: Duration,
     pub size: &'static SizeEstimate,
     default_ttl: Duration,
     /// By a setting, which also wins over a `ttl` expression.
@@ -61,6 +67,8 @@ pub(crate) struct Loaded {
     pub is_excluded: bool,
     /// A call inside the body answered with a backup. Storing the result would make that stale value look new.
     pub is_from_backup: bool,
+    /// When the lock was granted, a replica could lack a write for this long yet.
+    pub lag_left: Duration,
 }
 
 impl Loaded {
@@ -98,6 +106,8 @@ impl EntrySpec {
             entry_type: if namespace.is_some() { entry_type.in_namespace() } else { entry_type },
             instance: policy.instance.and_then(|path| function.instance(path)),
             codec: tuning.codec,
+            envelope: tuning.envelope.clone(),
+            outage_ttl: policy.outage_ttl.unwrap_or(tuning.outage_ttl),
             size: function.entry_size,
             default_ttl: policy.ttl.unwrap_or(tuning.default_ttl),
             is_ttl_overridden: function.overrides.ttl.is_some(),
@@ -108,7 +118,7 @@ impl EntrySpec {
     /// Draws the entry's TTLs. `None` if the options say not to store the value, and an error if it cannot be stored.
     pub fn ttls(&self, loaded: &Loaded) -> Result<Option<Ttls>, BoxError> {
         let ttl = loaded.ttl.filter(|_| !self.is_ttl_overridden).unwrap_or(self.default_ttl);
-        Ok(match (&loaded.value, loaded.ttl_of_value) {
+        let ttls = match (&loaded.value, loaded.ttl_of_value) {
             _ if loaded.is_excluded || loaded.is_from_backup => None,
             (Err(limit), _) => return Err((*limit).into()),
             (Ok(None), _) => self.policy.ttls_of_absence(ttl),
@@ -118,7 +128,8 @@ impl EntrySpec {
             (_, Some(own)) if self.is_ttl_overridden => self.policy.ttls_within(own.min(ttl)),
             (_, Some(ttl)) => self.policy.ttls_within(ttl),
             (_, None) => self.policy.ttls_of_value(ttl),
-        })
+        };
+        Ok(ttls.map(|ttls| if loaded.lag_left.is_zero() { ttls } else { ttls.ending_with(loaded.lag_left) }))
     }
 
     /// Whether the reader needs to know when an entry expires.
@@ -158,7 +169,7 @@ impl EntrySpec {
 
     /// Checks that an entry is for this reader, and gives its header and its payload.
     #[inline(always)]
-    pub fn open_entry<'a>(&self, bytes: &'a [u8]) -> Result<(Header, &'a [u8]), BoxError> {
+    pub fn open_entry<'a>(&self, bytes: &'a [u8]) -> Result<(Header, Cow<'a, [u8]>), BoxError> {
         let (header, payload) = Header::decode(bytes).ok_or("it is not an entry of a known format")?;
         if header.version != self.policy.version {
             return Err(format!("it has version {}", header.version).into());
@@ -170,6 +181,7 @@ impl EntrySpec {
         if header.tag_tokens.len() != self.tags.len() {
             return Err("it was written with other tags".into());
         }
+        let payload = Envelope::open(self.envelope.as_deref(), &self.key, &header, payload)?;
         Ok((header, payload))
     }
 
@@ -184,6 +196,8 @@ impl EntrySpec {
         let has_checks = field_names.is_some() || self.instance.is_some();
         let header = Header {
             encoding: encoded.as_ref().map_or(self.codec.into(), |encoded| encoded.encoding),
+            is_compressed: false,
+            is_encrypted: false,
             is_absent: encoded.is_none(),
             version: self.policy.version,
             fingerprint: (self.value_type.fingerprint)().hash,
@@ -192,7 +206,11 @@ impl EntrySpec {
             expires_at: 0,
             tag_tokens: tokens.clone(),
         };
-        Ok(header.encode(encoded.as_ref().map_or(&[], |encoded| &encoded.bytes)))
+        let payload = encoded.as_ref().map_or(&[][..], |encoded| &encoded.bytes);
+        match &self.envelope {
+            Some(envelope) => envelope.seal(&self.key, header, payload),
+            None => Ok(header.encode(payload)),
+        }
     }
 
     fn encode(&self, value: &Erased, survey: Survey, comparison: Comparison) -> Result<Encoded, BoxError> {

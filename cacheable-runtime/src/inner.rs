@@ -21,6 +21,7 @@ use crate::switch::Switch;
 use crate::table::Table;
 use crate::tasks::Tasks;
 use crate::tuning::{Mode, Tuning};
+use crate::turns::Turns;
 
 /// A handle to a cache. Clones are cheap and share everything.
 ///
@@ -66,6 +67,7 @@ pub(crate) struct Inner {
     pub auditor: Auditor,
     pub hot_keys: Arc<HotKeys>,
     pub callers: Arc<CallerLists>,
+    pub turns: Arc<Turns>,
     pub functions: Functions,
     pub sampler: TrafficSampler,
     pub tasks: Tasks,
@@ -89,7 +91,7 @@ impl Cache {
         let (store, near_table) = match shared_store {
             Some(store) => (store, Arc::clone(&local)),
             // There is nothing to keep copies of, so the near cache gets no room.
-            None => (Store::Memory(Arc::new(MemoryStore::new(Arc::clone(&local), &tuning, None))), table(0)),
+            None => (Store::Memory(Arc::new(MemoryStore::new(Arc::clone(&local), &tuning))), table(0)),
         };
         let near = Arc::new(NearCache::new(near_table, &tuning));
         let filters = Arc::new(Filters::new(filters, &store));
@@ -100,6 +102,7 @@ impl Cache {
             auditor: Auditor::new(tuning.audit_delay(), Arc::clone(&invalidator), tasks.clone()),
             hot_keys: Arc::new(HotKeys::new(tuning.hot_rate, store.clone(), tasks.clone())),
             callers: Arc::new(CallerLists::new(store.clone(), tasks.clone())),
+            turns: Arc::default(),
             functions: Functions::new(&tuning),
             switch: Switch::new(&tuning),
             sampler: TrafficSampler::new(monitor),

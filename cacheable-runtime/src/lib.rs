@@ -36,6 +36,8 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tls` | `rediss://` URLs, through rustls |
+//! | `compression` | `Builder::compress_above`, with LZ4 |
+//! | `encryption` | `Builder::encryption_keys`, with XChaCha20-Poly1305 |
 //! | `metrics` | counters and latencies through the `metrics` crate |
 //! | `tower` | `GuardLayer`, which enforces the block and allow lists |
 
@@ -68,6 +70,7 @@ mod monitor;
 mod near;
 mod single_flight;
 mod switch;
+mod turns;
 
 // Where entries are kept.
 mod store;
@@ -146,7 +149,7 @@ pub use cacheable_macros::cache_put;
 pub use cacheable_macros::cacheable;
 /// Caches, id by id, the map that an async function returns for a list of ids.
 ///
-/// Takes `each = id in ids`, and the options of [`cacheable`] except `background`. The body runs once, with
+/// Takes `each = id in ids`, and the options of [`cacheable`] except `background` and `soft_timeout`. The body runs once, with
 /// the missing ids only. Those that it leaves out are stored as absent.
 ///
 /// ```
@@ -176,7 +179,9 @@ pub use crate::error::{Error, ErrorKind, Overloaded};
 pub use crate::filter::Filter;
 #[cfg(feature = "tower")]
 pub use crate::handle::guard::{Guard, GuardLayer};
-pub use crate::handle::{Builder, Callers, EntryHandle, FilterHandle, Settings, deferred, deferred_with_hits};
+pub use crate::handle::{
+    Builder, Callers, EntryHandle, FilterHandle, LockGuard, Settings, deferred, deferred_with_hits,
+};
 pub use crate::inner::Cache;
 pub use crate::key::Key;
 pub use crate::metrics::{Counts, Stats};

@@ -10,13 +10,11 @@ use crate::entry::EntrySpec;
 use crate::error::BoxError;
 use crate::key::Key;
 use crate::single_flight::SingleFlight;
-use crate::store::{Listener, MemoryStore, Removal, Store};
+use crate::store::{HEARTBEAT_TTL, Listener, MemoryStore, Removal, Store};
 use crate::table::{Entry, Table, TagCells};
 use crate::time::{AtomicInstant, CoarseInstant, SeqNo, Sequence};
 use crate::tuning::Tuning;
 
-/// How long a value lives in degraded mode, where other processes' evictions cannot reach it.
-pub(crate) const DEGRADED_TTL: Duration = Duration::from_secs(1).saturating_sub(CoarseInstant::LAG);
 /// Heartbeats go on for this long after the start, and after the last copy has expired.
 const HEARTBEAT_GRACE: Duration = Duration::from_secs(5);
 const STRIPES: usize = 4096;
@@ -31,6 +29,8 @@ pub(crate) struct NearCache {
     cleared_at: AtomicU64,
     /// No copy is fresh after this.
     has_copies_until: AtomicInstant,
+    /// Every invalidation from before this has arrived.
+    heard_at: AtomicInstant,
     /// Orders this process's reads, loads and invalidations.
     pub sequence: Sequence,
     pub flights: Arc<SingleFlight>,
@@ -47,11 +47,12 @@ pub(crate) struct CopyGuard<'a> {
 
 impl NearCache {
     pub fn new(table: Arc<Table>, tuning: &Tuning) -> Self {
-        let degraded = Arc::new(MemoryStore::new(Arc::clone(&table), tuning, Some(DEGRADED_TTL)));
+        let degraded = Arc::new(MemoryStore::degraded(Arc::clone(&table), tuning));
         let has_copies_until = AtomicInstant::default();
         has_copies_until.raise(table.now());
         Self {
             has_copies_until,
+            heard_at: AtomicInstant::default(),
             degraded_store: Store::Memory(Arc::clone(&degraded)),
             degraded,
             table,
@@ -65,6 +66,12 @@ impl NearCache {
     /// Whether a heartbeat has proved that no invalidation is missing.
     pub fn is_coherent(&self) -> bool {
         self.table.now() < self.table.coherent_until.get()
+    }
+
+    /// Whether every invalidation that is this old has arrived.
+    pub fn has_heard_within(&self, time: Duration) -> bool {
+        let heard_at = self.heard_at.get();
+        heard_at != CoarseInstant::PAST && self.table.now() + CoarseInstant::LAG < heard_at + time
     }
 
     pub fn capture_tags(&self, tags: &[Key]) -> TagCells {
@@ -93,7 +100,7 @@ impl NearCache {
     /// Call it after the store has acted, so that it also voids the copies of reads that ran ahead of that.
     pub fn invalidate(&self, key: &Key, removal: Removal) {
         if removal == Removal::Tag {
-            return self.table.evict_tag(key);
+            return self.degraded.remove(key, removal);
         }
         self.stripe(key).fetch_max(self.sequence.next().0, Ordering::SeqCst);
         // In this order: a flight that starts in between must not find the old entry.
@@ -131,5 +138,6 @@ impl Listener for NearCache {
 
     fn coherent_until(&self, until: CoarseInstant) {
         self.table.coherent_until.set(until);
+        self.heard_at.raise(until - HEARTBEAT_TTL);
     }
 }

@@ -30,6 +30,7 @@ pub struct Policy {
     pub(crate) refresh_ahead: Duration,
     pub(crate) hot_ttl: Duration,
     pub(crate) local: Duration,
+    pub(crate) outage_ttl: Option<Duration>,
     pub(crate) version: u32,
     pub(crate) lossy: bool,
     pub(crate) instance: Option<InstancePath>,
@@ -50,6 +51,8 @@ pub(crate) struct Ttls {
     pub value: Duration,
     /// How much longer the backup lives. Zero for no backup.
     pub backup: Duration,
+    /// The times count from when the lock was granted, and not from the store. So no delay can lengthen them.
+    pub counts_from_lock: bool,
 }
 
 impl Default for Policy {
@@ -74,6 +77,7 @@ impl Policy {
             refresh_ahead: Duration::ZERO,
             hot_ttl: Duration::ZERO,
             local: Duration::ZERO,
+            outage_ttl: None,
             version: 0,
             lossy: false,
             instance: None,
@@ -130,6 +134,11 @@ impl Policy {
         Self { local, ..self }
     }
 
+    /// How old a value may be while Redis is down. The cache's own `outage_ttl` by default.
+    pub const fn outage_ttl(self, outage_ttl: Duration) -> Self {
+        Self { outage_ttl: Some(outage_ttl), ..self }
+    }
+
     /// Entries of another version are misses.
     pub const fn version(self, version: u32) -> Self {
         Self { version, ..self }
@@ -181,7 +190,13 @@ impl Ttls {
         (!ttl.is_zero()).then_some(Self {
             value: if value > LONGEST { Policy::NEVER } else { value },
             backup: fallback.min(LONGEST),
+            counts_from_lock: false,
         })
+    }
+
+    /// For a value that may have come from a replica that is behind for this long yet.
+    pub(crate) fn ending_with(self, lag_left: Duration) -> Self {
+        Self { value: self.value.min(lag_left), backup: Duration::ZERO, counts_from_lock: true }
     }
 }
 

@@ -1,9 +1,10 @@
-//! The options that are evaluated in each call: a `ttl` expression or closure, and `unless`.
+//! The options that are evaluated in each call: a `ttl` expression or closure, `unless` and `fallback_if`.
 
 use std::time::Duration;
 
 use crate::codec::{Comparison, Traits, Typed};
 use crate::entry::{EntrySpec, Loaded};
+use crate::shape::{FallibleForm, Form, Shape};
 
 pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
     pub(crate) typed: &'static Typed<T>,
@@ -11,12 +12,6 @@ pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> 
     ttl: Option<Duration>,
     ttl_of_value: Option<Ttl>,
     unless: Option<Unless>,
-}
-
-impl<T> Rules<T> {
-    pub(crate) fn new(typed: &'static Typed<T>) -> Self {
-        Self { typed, comparison: Comparison::default(), ttl: None, ttl_of_value: None, unless: None }
-    }
 }
 
 /// What `ttl = expression` takes. `Marker` keeps the two impls apart.
@@ -49,9 +44,37 @@ impl<T, F: Fn(&T) -> Duration> Lifetime<T, ()> for F {
 }
 
 /// Anything that runs a body under [`Rules`]. Its methods fix the types of the user's closures.
-pub struct WithRules<Runner, T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
+pub struct WithRules<Runner, T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool, Hides = AnyError> {
     pub(crate) runner: Runner,
     pub(crate) rules: Rules<T, Ttl, Unless>,
+    pub(crate) hides: Hides,
+}
+
+/// Which errors a stale value may hide.
+pub trait HidesErrors<F: Form> {
+    fn hides(&self, error: &F::Output) -> bool;
+}
+
+pub struct AnyError;
+pub struct FallbackIf<Test>(Test);
+
+impl<F: Form> HidesErrors<F> for AnyError {
+    fn hides(&self, _: &F::Output) -> bool {
+        true
+    }
+}
+
+impl<F: Form, Test: Fn(&F::Output) -> bool> HidesErrors<F> for FallbackIf<Test> {
+    fn hides(&self, error: &F::Output) -> bool {
+        self.0(error)
+    }
+}
+
+impl<Runner, T> WithRules<Runner, T> {
+    pub(crate) fn new(runner: Runner, typed: &'static Typed<T>) -> Self {
+        let rules = Rules { typed, comparison: Comparison::default(), ttl: None, ttl_of_value: None, unless: None };
+        Self { runner, rules, hides: AnyError }
+    }
 }
 
 impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
@@ -65,7 +88,11 @@ impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
     pub fn ttl<New: Lifetime<T, Marker>, Marker>(self, ttl: New) -> WithRules<Runner, T, New::OfValue, Unless> {
         let Rules { typed, comparison, unless, .. } = self.rules;
         let (ttl, ttl_of_value) = ttl.split();
-        WithRules { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless } }
+        WithRules {
+            runner: self.runner,
+            rules: Rules { typed, comparison, ttl, ttl_of_value, unless },
+            hides: AnyError,
+        }
     }
 
     pub fn ttl_of_value<New: Fn(&T) -> Duration>(self, ttl: New) -> WithRules<Runner, T, New, Unless> {
@@ -74,7 +101,18 @@ impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
 
     pub fn unless<New: Fn(&T) -> bool>(self, unless: New) -> WithRules<Runner, T, Ttl, New> {
         let Rules { typed, comparison, ttl, ttl_of_value, .. } = self.rules;
-        WithRules { runner: self.runner, rules: Rules { typed, comparison, ttl, ttl_of_value, unless: Some(unless) } }
+        let rules = Rules { typed, comparison, ttl, ttl_of_value, unless: Some(unless) };
+        WithRules { runner: self.runner, rules, hides: AnyError }
+    }
+
+    /// It comes after the other rules.
+    pub fn fallback_if<F: FallibleForm, Test: Fn(&F::Error) -> bool>(
+        self,
+        _: Shape<F>,
+        test: Test,
+    ) -> WithRules<Runner, T, Ttl, Unless, FallbackIf<impl Fn(&F::Output) -> bool>> {
+        let hides = FallbackIf(move |output: &F::Output| F::error(output).is_none_or(&test));
+        WithRules { runner: self.runner, rules: self.rules, hides }
     }
 }
 
@@ -89,6 +127,7 @@ impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
             ttl_of_value: self.ttl_of_value.as_ref().zip(value).map(|(ttl, value)| ttl(value)),
             is_excluded: self.unless.as_ref().zip(value).is_some_and(|(unless, value)| unless(value)),
             is_from_backup,
+            lag_left: Duration::ZERO,
         }
     }
 }

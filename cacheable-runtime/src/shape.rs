@@ -40,6 +40,16 @@ pub trait RequiredForm: Form {
 )]
 pub trait OptionalForm {}
 
+#[diagnostic::on_unimplemented(
+    message = "`fallback_if` needs a function that can fail",
+    label = "return `Result<T, E>`"
+)]
+pub trait FallibleForm: Form {
+    type Error;
+
+    fn error(output: &Self::Output) -> Option<&Self::Error>;
+}
+
 pub struct ResultOption<T, E>(PhantomData<(T, E)>);
 pub struct Fallible<T, E>(PhantomData<(T, E)>);
 pub struct Optional<T>(PhantomData<T>);
@@ -161,6 +171,24 @@ impl<T> RequiredForm for Plain<T> {
 
     fn from_value(value: T) -> Self::Output {
         value
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, E> FallibleForm for ResultOption<T, E> {
+    type Error = E;
+
+    fn error(output: &Self::Output) -> Option<&E> {
+        output.as_ref().err()
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, E> FallibleForm for Fallible<T, E> {
+    type Error = E;
+
+    fn error(output: &Self::Output) -> Option<&E> {
+        output.as_ref().err()
     }
 }
 

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::codec::Codec;
+use crate::codec::{Codec, Envelope};
 use crate::error::Error;
 use crate::key::Key;
 use crate::overrides::Overrides;
@@ -33,9 +33,14 @@ pub(crate) struct Tuning {
     pub lease: Duration,
     pub max_hold: Duration,
     pub redis_timeout: Duration,
+    pub outage_ttl: Duration,
+    /// Zero if loads read no replica.
+    pub replica_lag: Duration,
     pub max_unlocked_loads: usize,
     pub local_capacity: u64,
     pub codec: Codec,
+    /// `None` if values are neither compressed nor encrypted.
+    pub envelope: Option<Arc<Envelope>>,
     pub audit: f64,
     pub hot_rate: u32,
     /// With the ends of functions' paths. A later one wins.
@@ -53,9 +58,12 @@ impl Default for Tuning {
             lease: Duration::from_secs(3),
             max_hold: Duration::from_secs(60),
             redis_timeout: Duration::from_millis(250),
+            outage_ttl: Duration::from_secs(1),
+            replica_lag: Duration::ZERO,
             max_unlocked_loads: 32,
             local_capacity: 64 << 20,
             codec: Codec::default(),
+            envelope: None,
             audit: 0.0,
             hot_rate: 100,
             overrides: Vec::new(),

@@ -1,5 +1,7 @@
 //! The deterministic simulation. Run it through `scripts/simulate`. `docs/drill.md` describes it.
 
+mod controls;
+mod faults;
 mod run;
 mod world;
 
@@ -25,6 +27,7 @@ struct Plan {
 fn main() -> ExitCode {
     let plan = Plan::parse();
     let (mut seeds, mut operations, mut faults, mut violations) = (0, 0, 0, 0);
+    let (mut locks, mut takeovers) = (0, 0);
     let mut digest = Xxh3Default::new();
     while seeds < plan.seeds && violations == 0 {
         let seed = plan.seed.wrapping_add(seeds);
@@ -35,8 +38,17 @@ fn main() -> ExitCode {
         faults += verdict.faults;
         violations += verdict.violations;
         digest.update(&history.to_le_bytes());
+
+        let findings = controls::simulate(seed, plan.operations / 2);
+        findings.violations.iter().take(5).for_each(|example| println!("violation with seed {seed}: {example}"));
+        operations += findings.operations;
+        faults += findings.faults;
+        violations += findings.violations.len() as u64;
+        locks += findings.locks;
+        takeovers += findings.takeovers;
     }
     println!("seeds: {seeds}\noperations: {operations}\nfaults: {faults}\nviolations: {violations}");
+    println!("locks: {locks}, of which taken over from a holder: {takeovers}");
     println!("digest: {:016x}", digest.digest());
     if violations == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -1,4 +1,4 @@
-//! One seed's run: its processes, and the faults that strike them.
+//! One seed's run of the drill's workload.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use testkit::drill::history::{Event, Record};
 use testkit::drill::workload::Workload;
 use testkit::drill::{LEASE, Verdict, checker};
-use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::world::VirtualWorld;
+use crate::faults::{Blow, server_count, strike};
+use crate::world::{VirtualWorld, in_virtual_time};
 
 const PROCESSES: usize = 3;
 /// Few, so that a run covers many TTLs of virtual time.
@@ -36,25 +36,16 @@ struct Run {
 
 /// Gives the checker's verdict, and a digest of the history.
 pub fn simulate(seed: u64, operations: u64) -> (Verdict, u64) {
-    // A new thread, so that nothing thread-local is left from another seed.
-    let thread = std::thread::spawn(move || {
-        fastrand::seed(seed);
-        virtual_runtime().block_on(async { Run::new(seed).until(operations).await })
-    });
-    let (histories, faults) = thread.join().expect("a run without a panic");
+    let (histories, faults) = in_virtual_time(seed, async move || Run::new(seed).until(operations).await);
     let mut bytes = Vec::new();
     histories.iter().flatten().for_each(|record| record.write(&mut bytes));
     (Verdict { faults, ..checker::judge(&histories, &[]) }, xxh3_64(&bytes))
 }
 
-fn virtual_runtime() -> Runtime {
-    Builder::new_current_thread().enable_time().start_paused(true).build().expect("a runtime")
-}
-
 impl Run {
     fn new(seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(!seed);
-        let servers = if seed.is_multiple_of(4) { 1 } else { 3 };
+        let servers = server_count(seed);
         let network = Network::start(random.u64(..), servers);
         let world = Arc::new(VirtualWorld::starting_now());
         Self { random, network, servers, world, histories: Vec::new(), tasks: JoinSet::new() }
@@ -69,7 +60,9 @@ impl Run {
         let (mut faults, mut done, mut idle_rounds) = (0, 0, 0);
         while done < operations {
             let victim = self.random.usize(..PROCESSES);
-            self.strike(&mut processes[victim]).await;
+            if strike(&mut self.random, self.servers, &processes[victim]) == Blow::Killed {
+                processes[victim] = self.start_process().await;
+            }
             faults += 1;
             tokio::time::sleep(Duration::from_millis(self.random.u64(1..1200))).await;
             while let Some(ended) = self.tasks.try_join_next() {
@@ -99,27 +92,5 @@ impl Run {
             self.tasks.spawn(process.clone().run(workload.clone().call_for_ever(self.random.u64(..))));
         }
         process
-    }
-
-    async fn strike(&mut self, process: &mut Process) {
-        let server = self.random.usize(..self.servers);
-        // Either shorter or longer than the time-out, the lease and the life of a heartbeat.
-        let longest = if self.random.bool() { 200 } else { 1500 };
-        let time = Duration::from_millis(self.random.u64(1..longest));
-        match self.random.u8(..8) {
-            0 | 1 => process.cut(server, time),
-            2 => {
-                (0..self.servers).for_each(|server| process.cut(server, time));
-                process.drop_messages();
-            }
-            3 => process.slow_down(server, time),
-            4 => process.drop_replies(server, time),
-            5 => process.drop_messages(),
-            6 => process.pause(time),
-            _ => {
-                process.kill();
-                *process = self.start_process().await;
-            }
-        }
     }
 }

@@ -34,3 +34,13 @@ impl World for VirtualWorld {
         *last
     }
 }
+
+/// Runs on a new thread, so that nothing thread-local is left from another seed.
+pub fn in_virtual_time<T: Send + 'static>(seed: u64, run: impl AsyncFnOnce() -> T + Send + 'static) -> T {
+    let thread = std::thread::spawn(move || {
+        fastrand::seed(seed);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        runtime.expect("a runtime").block_on(run())
+    });
+    thread.join().expect("a run without a panic")
+}

@@ -126,6 +126,10 @@ impl Deref for App {
 }
 
 impl App {
+    pub fn tenant(&self, name: &str) -> Self {
+        Self { cache: self.cache.namespace(name), database: self.database.clone() }
+    }
+
     pub fn spawn<F: Future<Output: Send> + Send + 'static>(
         &self,
         call: impl FnOnce(Self) -> F,

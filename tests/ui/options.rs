@@ -58,3 +58,17 @@ async fn borrowed(name: &mut String) { name.clear() }
 fn main() {
     let _ = (misspelt(1), no_key(), twice(1), unknown_unit(1), key_from_result());
 }
+
+#[cacheable(key = "a", soft_timeout = "1s")]
+async fn soft_timeout_without_backup() {}
+
+#[cacheable(key = "a", fallback = "1h", background, soft_timeout = "1s")]
+async fn soft_timeout_in_background() {}
+
+#[cacheable(key = "a", fallback_if = |_| true)]
+async fn fallback_if_without_backup() {}
+
+#[cacheable(key = "a", fallback = "1h", fallback_if = |_| true)]
+async fn fallback_if_without_error() -> u8 {
+    1
+}

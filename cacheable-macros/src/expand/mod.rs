@@ -91,10 +91,7 @@ impl Expansion<'_> {
         let (private, site) = (self.private(Span::call_site()), self.site());
         let base = self.options.base_policy.as_ref().map_or_else(|| quote!(#private::Policy::new()), operand);
         let settings = self.options.policy.iter().map(|(name, setting)| {
-            let time = |time: &std::time::Duration| {
-                let millis = Literal::u128_unsuffixed(time.as_millis());
-                quote!(#private::millis(#millis))
-            };
+            let time = |time| self.time(time);
             match setting {
                 Setting::Time(value) => {
                     let value = time(value);
@@ -115,6 +112,11 @@ impl Expansion<'_> {
             #site
             let __policy = &const { #base #(#settings)* #instance };
         }
+    }
+
+    fn time(&self, time: &std::time::Duration) -> TokenStream {
+        let (private, millis) = (self.private(Span::call_site()), Literal::u128_unsuffixed(time.as_millis()));
+        quote!(#private::millis(#millis))
     }
 
     /// Which cache the call uses, if any.

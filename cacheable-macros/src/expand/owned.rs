@@ -1,4 +1,4 @@
-//! The body as a `'static` future, for `background = true` and `detach = true`.
+//! The body as a `'static` future, for `background`, `soft_timeout` and `detach`.
 //!
 //! ```text
 //! async fn find(&self, name: &str) { self.query(name) }

@@ -18,6 +18,9 @@ impl Expansion<'_> {
         let load = if self.options.background.is_some() {
             let body = self.owned_body();
             hygienic!(#body __permit.load_or_spawn(__body).await)
+        } else if let Some((_, patience)) = &self.options.soft_timeout {
+            let (body, patience) = (self.owned_body(), self.time(patience));
+            hygienic!(#body __permit.load_within(#patience, __body).await)
         } else {
             let body = self.pinned_body();
             hygienic!(#body __permit.load(__body).await)

@@ -1,4 +1,4 @@
-//! The options that are evaluated in each call: `ttl` as an expression or a closure, and `unless`.
+//! The options that are evaluated in each call: `ttl` as an expression or a closure, `unless` and `fallback_if`.
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
@@ -25,6 +25,11 @@ impl Expansion<'_> {
         if let Some(unless) = &self.options.unless {
             let unless = self.rule(unless, &mut kept);
             calls.extend(quote!(.unless(#unless)));
+        }
+        if let Some(test) = &self.options.fallback_if {
+            let span = at(test.span());
+            let test = self.rule(test, &mut kept);
+            calls.extend(quote_spanned!(span=> .fallback_if(__shape, #test)));
         }
         // The traits of an `impl Trait` are not known until the body has been checked.
         let compare =

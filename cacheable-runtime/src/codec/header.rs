@@ -9,6 +9,9 @@ use super::Encoding;
 
 const FORMAT: u8 = 1;
 
+/// These share a byte with the encoding, so a release that lacks them sees an unknown encoding, and misses.
+const COMPRESSED: u8 = 0x10;
+const ENCRYPTED: u8 = 0x20;
 /// The header's length without tag tokens.
 pub(crate) const FIXED_BYTES: usize = 36;
 /// Where the two times start. They end the fixed bytes.
@@ -20,6 +23,8 @@ pub(crate) type TagTokens = SmallVec<[u64; 2]>;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Header {
     pub encoding: Encoding,
+    pub is_compressed: bool,
+    pub is_encrypted: bool,
     pub is_absent: bool,
     pub version: u32,
     pub fingerprint: u64,
@@ -71,7 +76,8 @@ impl Header {
     /// The header, and the payload after it.
     pub fn encode(&self, payload: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(FIXED_BYTES + self.tag_tokens.len() * 8 + payload.len());
-        bytes.extend([FORMAT, self.encoding as u8, u8::from(self.is_absent), self.tag_tokens.len() as u8]);
+        let flags = (u8::from(self.is_compressed) * COMPRESSED) | (u8::from(self.is_encrypted) * ENCRYPTED);
+        bytes.extend([FORMAT, self.encoding as u8 | flags, u8::from(self.is_absent), self.tag_tokens.len() as u8]);
         bytes.extend(self.version.to_be_bytes());
         bytes.extend(self.fingerprint.to_be_bytes());
         bytes.extend(self.write_id.to_be_bytes());
@@ -89,7 +95,9 @@ impl Header {
         let [FORMAT, encoding, is_absent @ 0..=1, tags, ..] = *fixed else { return None };
         let (tokens, payload) = rest.split_at_checked(usize::from(tags) * 8)?;
         let header = Self {
-            encoding: Encoding::from_id(encoding)?,
+            encoding: Encoding::from_id(encoding & !(COMPRESSED | ENCRYPTED))?,
+            is_compressed: encoding & COMPRESSED != 0,
+            is_encrypted: encoding & ENCRYPTED != 0,
             is_absent: is_absent == 1,
             version: number(&fixed[4..8]) as u32,
             fingerprint: number(&fixed[8..16]),
@@ -98,7 +106,8 @@ impl Header {
             expires_at: number(&fixed[30..36]),
             tag_tokens: tokens.chunks(8).map(number).collect(),
         };
-        (payload.is_empty() == header.is_absent).then_some((header, payload))
+        // An absence is encrypted too, so that nobody can make one up.
+        (payload.is_empty() == (header.is_absent && !header.is_encrypted)).then_some((header, payload))
     }
 
     /// Zero if the bytes are too short to be an entry.
@@ -128,6 +137,8 @@ mod tests {
         for _ in 0..5_000 {
             let header = Header {
                 encoding: Encoding::from_id(random.u8(1..=3)).unwrap(),
+                is_compressed: random.bool(),
+                is_encrypted: random.bool(),
                 is_absent: random.bool(),
                 version: random.u32(..),
                 fingerprint: random.u64(..),
@@ -136,7 +147,7 @@ mod tests {
                 expires_at: random.u64(..1 << 48),
                 tag_tokens: (0..random.usize(..=32)).map(|_| random.u64(..)).collect(),
             };
-            let payload: &[u8] = if header.is_absent { b"" } else { b"value" };
+            let payload: &[u8] = if header.is_absent && !header.is_encrypted { b"" } else { b"value" };
             let mut bytes = header.encode(payload);
             assert_eq!(Header::decode(&bytes), Some((header.clone(), payload)));
 

@@ -1,11 +1,16 @@
 //! Values as bytes, and with their types erased so that the paths are compiled once.
 
 mod canonical;
+#[cfg(feature = "compression")]
+mod compression;
 mod decoder;
 mod digest;
 mod encoding;
+mod envelope;
 mod fingerprint;
 mod header;
+#[cfg(feature = "encryption")]
+mod keyring;
 mod read_back;
 mod walk;
 mod weight;
@@ -20,8 +25,11 @@ pub(crate) use self::canonical::canonical;
 use self::decoder::{Decoder, WrittenFields};
 use self::digest::Structure;
 pub(crate) use self::encoding::Encoding;
+pub(crate) use self::envelope::Envelope;
 use self::fingerprint::Fingerprint;
 pub(crate) use self::header::{Checks, FIXED_BYTES, Header, TIMES_OFFSET, TagTokens};
+#[cfg(feature = "encryption")]
+pub(crate) use self::keyring::Keyring;
 pub(crate) use self::read_back::{Candidate, Comparison, Encoded, Traits};
 use self::walk::Observer;
 pub(crate) use self::weight::Survey;

@@ -201,11 +201,15 @@ impl LiveFilter {
         let pause = poll_interval.min(self.rebuild_interval() / 4);
         if let Some(source) = &self.spec.source
             && self.is_due().await
-            && let Ok(Job::Leader(lock)) = self.store.try_lead(&format!("filter:{}", self.name())).await
+            && let Ok(Job::Leader(lease)) = self.store.try_lead(&format!("filter:{}", self.name())).await
             // Another process may have finished between the look and the lock.
             && self.is_due().await
         {
-            match AssertUnwindSafe(self.rebuild(|| with_timeout(source(), max_silence))).catch_unwind().await {
+            let rebuild = async {
+                let rebuilt = lease.guard(self.rebuild(|| with_timeout(source(), max_silence))).await;
+                rebuilt.unwrap_or_else(|| Err(self.failed("this process lost the lock")))
+            };
+            match AssertUnwindSafe(rebuild).catch_unwind().await {
                 Ok(Ok(members)) => {
                     tracing::info!(filter = self.name(), members, "the filter was rebuilt");
                     return pause;
@@ -214,9 +218,7 @@ impl LiveFilter {
                 Err(_) => tracing::error!(filter = self.name(), "the filter's source panicked"),
             }
             let cooldown = PAUSE_AFTER_FAILURE.min(self.rebuild_interval());
-            if let Some(lock) = lock {
-                lock.cool_down(cooldown);
-            }
+            lease.cool_down(cooldown);
             return cooldown;
         }
         pause

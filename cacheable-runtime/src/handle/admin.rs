@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::FilterHandle;
-pub use super::settings::{duration as parse_duration, mode as parse_mode};
-use crate::codec::{Encoding, Header};
+pub use super::setting_values::{duration as parse_duration, mode as parse_mode};
+use crate::codec::{Encoding, Envelope, Header};
 use crate::error::Error;
 use crate::filter::{Filter, LiveFilter};
 use crate::inner::Cache;
@@ -50,10 +50,14 @@ pub fn prefix(cache: &Cache) -> Result<&str, Error> {
     Ok(redis(cache)?.prefix())
 }
 
+pub fn name_in_redis(cache: &Cache, key: &Key) -> Result<String, Error> {
+    Ok(format!("{}:{{{}}}", prefix(cache)?, cache.qualify(key.clone())))
+}
+
 pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Result<Inspection<T>, Error> {
     let (redis, key) = (redis(cache)?, &cache.qualify(key.clone()));
     let read = async |part| Ok::<_, Error>(redis.read(key, part).await?.zip(redis.time_left(key, part).await?));
-    let decode = |(bytes, left): (Vec<u8>, Duration)| (content(&bytes), left);
+    let decode = |(bytes, left): (Vec<u8>, Duration)| (content(cache, key, &bytes), left);
     Ok(Inspection {
         primary: read(Part::Value).await?.map(decode),
         backup: read(Part::Backup).await?.map(decode),
@@ -73,12 +77,14 @@ pub async fn exists(cache: &Cache, key: &Key, is_tag: bool) -> Result<bool, Erro
     Ok(false)
 }
 
-fn content<T: DeserializeOwned + Send>(bytes: &[u8]) -> Result<Content<T>, String> {
+fn content<T: DeserializeOwned + Send>(cache: &Cache, key: &Key, bytes: &[u8]) -> Result<Content<T>, String> {
     let (header, payload) =
         Header::decode(bytes).ok_or_else(|| format!("{} bytes that are not an entry", bytes.len()))?;
+    let payload = Envelope::open(cache.inner.tuning.envelope.as_deref(), key, &header, payload)
+        .map_err(|error| error.to_string())?;
     Ok(Content {
         value: (!header.is_absent)
-            .then(|| header.encoding.decode(payload))
+            .then(|| header.encoding.decode(&payload))
             .transpose()
             .map_err(|error| format!("does not decode: {error}"))?,
         codec: if header.encoding == Encoding::Json { "Json" } else { "MessagePack" },

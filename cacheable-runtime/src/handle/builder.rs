@@ -8,7 +8,7 @@ use std::time::Duration;
 use foldhash::fast::SeedableRandomState;
 use futures_util::TryFutureExt;
 
-use crate::codec::Codec;
+use crate::codec::{Codec, Envelope};
 use crate::error::Error;
 use crate::filter::{Filter, Filters};
 use crate::inner::{Cache, Parts};
@@ -42,6 +42,7 @@ pub struct Builder {
     access: Access,
     prefix: String,
     tuning: Tuning,
+    envelope: Envelope,
     filters: Vec<Filter>,
     pub(super) monitor: Option<Monitor>,
 }
@@ -58,6 +59,7 @@ impl Builder {
             place: None,
             access: Access::default(),
             prefix: "cache".to_owned(),
+            envelope: Envelope::default(),
             filters: Vec::new(),
             monitor: None,
             tuning: Tuning::default(),
@@ -220,6 +222,24 @@ impl Builder {
         self
     }
 
+    /// How old a value may be while Redis is down, for functions that state no `outage_ttl`. 1 s by default.
+    ///
+    /// Each process then keeps what it loads for this long, and serves its local copies for this long after it last heard
+    /// from Redis. It sees its own evictions meanwhile, but not those of other processes.
+    pub fn outage_ttl(mut self, ttl: Duration) -> Self {
+        self.tuning.outage_ttl = ttl;
+        self
+    }
+
+    /// The longest that the replicas which bodies read can be behind. Zero by default.
+    ///
+    /// What is loaded within this time after an eviction or a put expires at the end of this time. Give it to every
+    /// process, also to those that only write. It adds a round trip to each load.
+    pub fn replica_lag(mut self, lag: Duration) -> Self {
+        self.tuning.replica_lag = lag;
+        self
+    }
+
     /// How many bodies may run at once because waiting or Redis failed. 32 by default.
     pub fn max_unlocked_loads(mut self, limit: usize) -> Self {
         self.tuning.max_unlocked_loads = limit;
@@ -235,6 +255,23 @@ impl Builder {
     /// How values are written. MessagePack by default.
     pub fn codec(mut self, codec: Codec) -> Self {
         self.tuning.codec = codec;
+        self
+    }
+
+    /// Compresses values that take more than this many bytes in Redis, with LZ4. Any process with the feature reads them.
+    #[cfg(feature = "compression")]
+    pub fn compress_above(mut self, bytes: usize) -> Self {
+        self.envelope.compress_above = Some(bytes);
+        self
+    }
+
+    /// Encrypts values in Redis with XChaCha20-Poly1305. Each key is an id and 32 random bytes. The first key encrypts,
+    /// and all of them decrypt. An entry that none of them opens is a miss, and so is one that is not encrypted.
+    ///
+    /// The entries' keys and tags stay readable, and so do values in this process's memory.
+    #[cfg(feature = "encryption")]
+    pub fn encryption_keys(mut self, keys: impl IntoIterator<Item = (u32, [u8; 32])>) -> Self {
+        self.envelope.keyring = Some(crate::codec::Keyring::new(keys));
         self
     }
 
@@ -312,7 +349,8 @@ impl Builder {
     }
 
     fn assemble(self, shared_store: Option<Store>, tasks: Tasks, hasher: SeedableRandomState) -> Cache {
-        let Self { tuning, filters, monitor, .. } = self;
+        let Self { mut tuning, envelope, prefix, filters, monitor, .. } = self;
+        tuning.envelope = envelope.if_used(prefix);
         Cache::from_parts(Parts { tuning, shared_store, filters, monitor, tasks, hasher })
     }
 
@@ -337,6 +375,8 @@ impl Builder {
                 (Duration::from_millis(1)..=DAY).contains(&tuning.redis_timeout),
                 "must be from 1 ms to a day",
             ),
+            ("outage_ttl", tuning.outage_ttl <= DAY, "must be a day at most"),
+            ("replica_lag", tuning.replica_lag <= DAY, "must be a day at most"),
             ("max_unlocked_loads", (1..=1_000_000).contains(&tuning.max_unlocked_loads), "must be from 1 to 1,000,000"),
             (
                 "local_capacity",
@@ -350,6 +390,7 @@ impl Builder {
         if let Some((setting, _, problem)) = rules.into_iter().find(|(_, holds, _)| !holds) {
             return Err(Error::setting(setting, problem));
         }
+        self.envelope.validate()?;
         check_name("prefix", &self.prefix)?;
         self.monitor.as_ref().map_or(Ok(()), Monitor::validate)?;
         Filters::validate(&self.filters)

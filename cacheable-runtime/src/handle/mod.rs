@@ -9,6 +9,8 @@ mod entry;
 mod filter;
 #[cfg(feature = "tower")]
 pub mod guard;
+mod lock;
+mod setting_values;
 mod settings;
 mod transaction;
 
@@ -16,5 +18,6 @@ pub use self::builder::Builder;
 pub use self::callers::Callers;
 pub use self::entry::EntryHandle;
 pub use self::filter::FilterHandle;
+pub use self::lock::LockGuard;
 pub use self::settings::Settings;
 pub use self::transaction::{deferred, deferred_with_hits};

@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
 use super::Builder;
-use crate::codec::Codec;
+use super::setting_values::{bytes, codec, count, duration, flag, list, mode, share};
 use crate::error::Error;
 use crate::monitor::Monitor;
 use crate::overrides::Overrides;
-use crate::tuning::Mode;
 
 const ENV_PREFIX: &str = "CACHEABLE_";
 
@@ -40,9 +38,13 @@ const TABLE: &[(&str, Apply)] = &[
     ("lease",              |b, v, _| Ok(b.lease(duration(v)?))),
     ("max_hold",           |b, v, _| Ok(b.max_hold(duration(v)?))),
     ("redis_timeout",      |b, v, _| Ok(b.redis_timeout(duration(v)?))),
+    ("outage_ttl",         |b, v, _| Ok(b.outage_ttl(duration(v)?))),
+    ("replica_lag",        |b, v, _| Ok(b.replica_lag(duration(v)?))),
     ("max_unlocked_loads", |b, v, _| Ok(b.max_unlocked_loads(count(v)?))),
     ("local_capacity",     |b, v, _| Ok(b.local_capacity(bytes(v)?))),
     ("codec",              |b, v, _| Ok(b.codec(codec(v)?))),
+    ("compress_above",     compress_above),
+    ("encryption_keys",    encryption_keys),
     ("audit",              |b, v, _| Ok(b.audit(share(v)?))),
     ("hot_rate",           |b, v, _| Ok(b.hot_rate(count(v)?))),
     ("monitor",            |b, v, _| Ok(if flag(v)? { b.monitor_by_default() } else { b.without_monitor() })),
@@ -138,64 +140,6 @@ fn is_from_kubernetes(variable: &str, value: &str) -> bool {
         || (words.ends_with(&["PORT"]) && value.split_once("://").is_some_and(|(scheme, _)| is_protocol(scheme)))
 }
 
-fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
-}
-
-fn flag(text: &str) -> Result<bool, String> {
-    match text.to_lowercase().as_str() {
-        "true" | "yes" | "on" | "1" => Ok(true),
-        "false" | "no" | "off" | "0" => Ok(false),
-        _ => Err(format!("{text:?} is not `true` or `false`")),
-    }
-}
-
-/// Reads a duration as people type it.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let lower = text.trim().to_lowercase();
-    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
-        return Err(format!("the `M` of {text:?} is ambiguous: write `5m` for minutes, or `30d` for a month"));
-    } else if lower == "never" {
-        return Ok(Duration::MAX);
-    }
-    humantime::parse_duration(&lower)
-        .map_err(|_| format!("{text:?} is not a duration with a unit, like `250ms`, `5 min` or `1h30m`"))
-}
-
-fn count<T: std::str::FromStr>(text: &str) -> Result<T, String> {
-    text.replace('_', "").parse().map_err(|_| format!("{text:?} is not a whole number in range, like `1000`"))
-}
-
-fn bytes(text: &str) -> Result<u64, String> {
-    let size = text.replace('_', "").parse::<bytesize::ByteSize>();
-    size.map(|size| size.as_u64()).map_err(|_| format!("{text:?} is not a size, like `64 MiB` or `500MB`"))
-}
-
-fn share(text: &str) -> Result<f64, String> {
-    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent.trim(), 100.0));
-    number
-        .parse::<f64>()
-        .map(|number| number / whole)
-        .map_err(|_| format!("{text:?} is not a share, like `0.01` or `1%`"))
-}
-
-fn codec(text: &str) -> Result<Codec, String> {
-    match text.to_lowercase().as_str() {
-        "messagepack" | "msgpack" => Ok(Codec::MessagePack),
-        "json" => Ok(Codec::Json),
-        _ => Err(format!("{text:?} is not `messagepack` or `json`")),
-    }
-}
-
-/// Reads a mode as people type it.
-pub fn mode(text: &str) -> Result<Mode, String> {
-    match text.to_lowercase().replace(['-', '_', ' '], "").as_str() {
-        "normal" => Ok(Mode::Normal),
-        "evictonly" => Ok(Mode::EvictOnly),
-        _ => Err(format!("{text:?} is not `normal` or `evict-only`")),
-    }
-}
-
 /// Reads a list such as `find.ttl=5m, Reports::daily.off=true`.
 fn functions(builder: Builder, text: &str, _: &Settings) -> Result<Builder, String> {
     let mut items = text.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty());
@@ -219,6 +163,32 @@ fn password_file(builder: Builder, path: &str, settings: &Settings) -> Result<Bu
         (None, Some(user)) => Ok(builder.credentials(user, "").password_file(path)),
         (None, None) => Ok(builder.password_file(path)),
     }
+}
+
+#[cfg(feature = "compression")]
+fn compress_above(builder: Builder, size: &str, _: &Settings) -> Result<Builder, String> {
+    Ok(builder.compress_above(usize::try_from(bytes(size)?).unwrap_or(usize::MAX)))
+}
+
+#[cfg(not(feature = "compression"))]
+fn compress_above(_: Builder, _: &str, _: &Settings) -> Result<Builder, String> {
+    Err("needs the `compression` feature of cacheable-runtime".into())
+}
+
+/// The message quotes nothing, since the text is a secret.
+#[cfg(feature = "encryption")]
+fn encryption_keys(builder: Builder, keys: &str, _: &Settings) -> Result<Builder, String> {
+    let parse = |key: &str| {
+        let (id, digits) = key.split_once(':')?;
+        Some((id.trim().parse().ok()?, hex::FromHex::from_hex(digits.trim()).ok()?))
+    };
+    let keys: Option<Vec<_>> = keys.split([',', '\n']).filter(|key| !key.trim().is_empty()).map(parse).collect();
+    Ok(builder.encryption_keys(keys.ok_or("expected keys like `2:<64 hex digits>,1:<64 hex digits>`")?))
+}
+
+#[cfg(not(feature = "encryption"))]
+fn encryption_keys(_: Builder, _: &str, _: &Settings) -> Result<Builder, String> {
+    Err("needs the `encryption` feature of cacheable-runtime".into())
 }
 
 #[cfg(feature = "tls")]

@@ -118,16 +118,19 @@ impl Invalidator {
                 self.retry_later(&[&oldest], &[]);
             }
             self.start_retries();
-            // Sent now, so that this process's next read comes after it.
-            let mut sent = self.send(&invalidation);
-            if let Some(result) = (&mut sent).now_or_never() {
-                self.conclude(&[invalidation], &[result]);
-                continue;
-            }
-            self.apply_locally(&invalidation);
-            let invalidator = Arc::clone(self);
-            self.tasks.spawn_drained(async move { invalidator.conclude(&[invalidation], &[sent.await]) });
+            self.deliver_unawaited(invalidation);
         }
+    }
+
+    /// Sends it now, so that this process's next read comes after it.
+    pub fn deliver_unawaited(self: &Arc<Self>, invalidation: Invalidation) {
+        let mut sent = self.send(&invalidation);
+        if let Some(result) = (&mut sent).now_or_never() {
+            return self.conclude(&[invalidation], &[result]);
+        }
+        self.apply_locally(&invalidation);
+        let invalidator = Arc::clone(self);
+        self.tasks.spawn_drained(async move { invalidator.conclude(&[invalidation], &[sent.await]) });
     }
 
     /// Removes every entry. What it cannot reach, or is cancelled before, goes to the retry queue.

@@ -22,7 +22,7 @@ use crate::policy::Policy;
 use crate::read::local_hit::{self, Reader};
 use crate::read::many::{self, Resolved};
 use crate::read::{Caller, Load, Request};
-use crate::rules::{Rules, WithRules};
+use crate::rules::{HidesErrors, WithRules};
 use crate::shape::{RequiredForm, Shape};
 
 #[diagnostic::on_unimplemented(
@@ -170,16 +170,17 @@ where
         }
         resolved.places.iter_mut().for_each(|place| *place = new_places[*place]);
         let runner = BatchPermit { asked, found, missing, resolved, shape: PhantomData };
-        LookupResult::Load(WithRules { runner, rules: Rules::new(typed) })
+        LookupResult::Load(WithRules::new(runner, typed))
     }
 }
 
-impl<F, Id, T, Ttl, Unless> WithRules<BatchPermit<F, Id, T>, T, Ttl, Unless>
+impl<F, Id, T, Ttl, Unless, Hides> WithRules<BatchPermit<F, Id, T>, T, Ttl, Unless, Hides>
 where
     F: RequiredForm<Value: Map<Id = Id, Value = T>>,
     Id: Clone + Eq + Hash,
     Ttl: Fn(&T) -> Duration,
     Unless: Fn(&T) -> bool,
+    Hides: HidesErrors<F>,
 {
     pub fn with_missing<Ids: FromIterator<Id>>(self) -> (Ids, Self) {
         (self.runner.missing.iter().cloned().collect(), self)
@@ -187,7 +188,7 @@ where
 
     /// The counterpart of [`read::load`](crate::read::load).
     pub async fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> F::Output {
-        let Self { runner: BatchPermit { asked, mut found, missing, resolved, .. }, rules } = self;
+        let Self { runner: BatchPermit { asked, mut found, missing, resolved, .. }, rules, hides } = self;
         let Resolved { places, permits, room, .. } = resolved;
         let mut loads: Vec<Load> = permits.into_iter().map(|permit| permit.begin(Caller::Waits)).collect();
         let (context, span) = Load::enter(&loads, &room);
@@ -195,6 +196,9 @@ where
             Ok(success) => F::into_value(success).into_iter().collect(),
             Err(error) => {
                 loads.iter().take(1).for_each(Load::count_error);
+                if !hides.hides(&error) {
+                    loads.iter_mut().for_each(Load::discard_stale);
+                }
                 let stale: Vec<_> =
                     places.iter().zip(&mut loads).filter_map(|(&place, load)| Some((place, load.fail()?))).collect();
                 // A map with gaps would pass for an answer in which those ids do not exist.

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::Serialize;
+use tokio::time::timeout;
 
 use crate::codec::{Typed, Value};
 use crate::context::Target;
@@ -22,7 +23,7 @@ use crate::policy::Policy;
 use crate::queued;
 use crate::read::local_hit::{self, Reader};
 use crate::read::{self, Caller, LoadPermit, Outcome, Request};
-use crate::rules::{Rules, WithRules};
+use crate::rules::{HidesErrors, WithRules};
 use crate::shape::{Form, Shape};
 use crate::table::CompactKey;
 
@@ -195,9 +196,7 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
 
     pub async fn lookup(self) -> LookupResult<F::Output, WithRules<Permit<F>, T>, Shed> {
         let typed = self.typed;
-        let load = |granted| {
-            LookupResult::Load(WithRules { runner: Permit { granted, shape: PhantomData }, rules: Rules::new(typed) })
-        };
+        let load = |granted| LookupResult::Load(WithRules::new(Permit { granted, shape: PhantomData }, typed));
         let Some(request) = self.options.0 else { return load(None) };
         match read::read(request).await {
             Outcome::Answer(value) => typed.output::<F>(value).map_or_else(|| load(None), LookupResult::Answer),
@@ -208,11 +207,12 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
     }
 }
 
-impl<F, T, Ttl, Unless> WithRules<Permit<F>, T, Ttl, Unless>
+impl<F, T, Ttl, Unless, Hides> WithRules<Permit<F>, T, Ttl, Unless, Hides>
 where
     F: Form<Value = T>,
     Ttl: Fn(&T) -> Duration,
     Unless: Fn(&T) -> bool,
+    Hides: HidesErrors<F>,
 {
     pub fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> impl Future<Output = F::Output> {
         self.run(body, Caller::Waits)
@@ -220,7 +220,7 @@ where
 
     async fn run<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>, caller: Caller) -> F::Output {
         match self.runner.granted {
-            Some((permit, room)) => read::load::<F>(permit.begin(caller), room, body, self.rules).await,
+            Some((permit, room)) => read::load::<F>(permit.begin(caller), room, body, self.rules, self.hides).await,
             None => body.await,
         }
     }
@@ -233,6 +233,7 @@ where
         F::Success: Send,
         Ttl: Send + 'static,
         Unless: Send + 'static,
+        Hides: Send + 'static,
     {
         let mut body = Box::pin(body);
         async move {
@@ -244,13 +245,49 @@ where
                 let inner = permit.search.request.inner();
                 if let Some(turn) = inner.limiter.try_acquire_background() {
                     inner.tasks.clone().spawn_reload(async move {
-                        drop(self.run(body.as_mut(), Caller::IsAnswered).await);
+                        drop(self.run(body.as_mut(), Caller::IsCountedApart).await);
                         drop(turn);
                     });
                 }
                 return output;
             }
             self.run(body.as_mut(), Caller::Waits).await
+        }
+    }
+
+    /// Loads in the call. If there is a stale value and the load takes longer than `patience`, it answers with that value
+    /// and leaves the load to a task.
+    pub fn load_within<Body>(self, patience: Duration, body: Body) -> impl Future<Output = F::Output>
+    where
+        Body: Future<Output = F::Output> + Send + 'static,
+        F: 'static,
+        F::Success: Send,
+        Ttl: Send + 'static,
+        Unless: Send + 'static,
+        Hides: Send + 'static,
+    {
+        let mut body = Box::pin(body);
+        async move {
+            let typed = self.rules.typed;
+            let Some(standby) = self.runner.granted.as_ref().and_then(|(permit, _)| permit.search.standby()) else {
+                return self.run(body.as_mut(), Caller::Waits).await;
+            };
+            let mut load = Box::pin(async move { self.run(body.as_mut(), Caller::IsCountedApart).await });
+            if let Ok(output) = timeout(patience, &mut load).await {
+                standby.count_miss();
+                return output;
+            }
+            if let Some(output) = standby.serve_stale().and_then(|stale| typed.output::<F>(stale)) {
+                let inner = standby.request.inner();
+                if let Some(turn) = inner.limiter.try_acquire_background() {
+                    inner.tasks.spawn_reload(async move {
+                        drop(load.await);
+                        drop(turn);
+                    });
+                }
+                return output;
+            }
+            load.await
         }
     }
 }

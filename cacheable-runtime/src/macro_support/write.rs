@@ -8,7 +8,7 @@ use crate::codec::{Typed, Value};
 use crate::entry::{Declared, EntrySpec, Loaded};
 use crate::key::Key;
 use crate::policy::Policy;
-use crate::rules::{Rules, WithRules};
+use crate::rules::WithRules;
 use crate::shape::{Form, Shape};
 use crate::write::detach::detach;
 use crate::write::{Changes, Write};
@@ -26,7 +26,7 @@ impl<F: Form> Shape<F> {
         F::Value: Value,
     {
         let runner = Put { policy: *policy, key, tags: tags.to_vec(), shape: PhantomData };
-        WithRules { runner, rules: Rules::new(Typed::OF) }
+        WithRules::new(runner, Typed::OF)
     }
 
     /// Runs an evicting body. `with_result` adds the changes that depend on its value.
@@ -64,7 +64,7 @@ where
         body: Pin<&mut Body>,
         with_result: impl FnOnce(&T, &mut Changes),
     ) -> impl Future<Output = F::Output> {
-        let Self { runner: Put { policy, key, tags, .. }, rules } = self;
+        let Self { runner: Put { policy, key, tags, .. }, rules, .. } = self;
         let value_type = &rules.typed.erased;
         let declared = Declared { key: &key, tags: &tags, policy: &policy, value_type, can_be_absent: F::IS_OPTIONAL };
         let spec = changes.put(declared);

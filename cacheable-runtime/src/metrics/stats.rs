@@ -9,14 +9,14 @@ use super::counters::is_named;
 use super::{Count, Function, Functions};
 
 macro_rules! counts {
-    ($($(#[$doc:meta])* $field:ident = $($count:ident),+;)*) => {
+    ($(#[doc = $doc:literal] $field:ident = $($count:ident),+;)*) => {
         /// Counts since the cache was built. Each call that uses the cache is one of `hits`, `misses`,
         /// `filtered` and `shed`, and so is each id of a batch.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         #[serde(default)]
         #[non_exhaustive]
         pub struct Counts {
-            $($(#[$doc])* pub $field: u64,)*
+            $(#[doc = $doc] pub $field: u64,)*
         }
 
         impl Counts {
@@ -28,9 +28,10 @@ macro_rules! counts {
                 Self { $($field: operation(self.$field, other.$field),)* }
             }
 
+            /// Each one's name, description and value.
             #[cfg(feature = "metrics")]
-            pub(super) fn as_metrics(&self) -> impl Iterator<Item = (&'static str, u64)> {
-                [$((concat!("cacheable_", stringify!($field), "_total"), self.$field),)*].into_iter()
+            pub(super) fn as_metrics(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
+                [$((concat!("cacheable_", stringify!($field), "_total"), $doc.trim(), self.$field),)*].into_iter()
             }
         }
     };

@@ -10,7 +10,7 @@ use crate::instance::Instance;
 use crate::key::Key;
 use crate::metrics::{Count, Site};
 use crate::policy::Policy;
-use crate::table::{CompactKey, EntryType, Offer, TypeStamp};
+use crate::table::{Bucket, CompactKey, EntryType, Offer, ReadTime, TypeStamp};
 use crate::trace;
 
 /// A function, and the type of its value.
@@ -119,7 +119,7 @@ impl Query<'_> {
         let rules_out = |context: &Context| {
             context.loader_call.is_some()
                 || context.is_refreshing
-                || (inner.store.is_shared() && context.is_inside_load())
+                || ((inner.store.is_shared() || !inner.tuning.replica_lag.is_zero()) && context.is_inside_load())
                 || context.skips_cache(cache, key, self.tags)
         };
         if !self.may_be_local(inner) || key.is_broken() || context.is_some_and(rules_out) {
@@ -127,13 +127,32 @@ impl Query<'_> {
         }
         let may_use = |writer: Instance| writer.serves(|| inner.functions.of(site).name, policy.instance);
         let probe = inner.local.probe(key);
-        let is_hit = probe.read(|bucket, at| bucket.offer(at, &self.entry_type, may_use, take).then_some(())).is_some();
+        let is_hit =
+            probe.read(|bucket, at| bucket.offer(at, &self.entry_type, may_use, &mut *take).then_some(())).is_some()
+                || self.try_copy_in_outage(inner, &may_use, take);
         if is_hit {
             inner.functions.of(site).count(Count::InstantHits);
             inner.sampler.saw_hit(|| key);
             inner.hot_keys.saw_hit(key, policy.hot_ttl);
         }
         is_hit
+    }
+
+    /// For `outage_ttl`: while the key's server is down, a copy needs no heartbeat.
+    #[inline(never)]
+    fn try_copy_in_outage(
+        &self,
+        inner: &Inner,
+        may_use: &dyn Fn(Instance) -> bool,
+        take: &mut dyn FnMut(Offer<'_>) -> bool,
+    ) -> bool {
+        let offer = |bucket: &Bucket, at: ReadTime| {
+            bucket.offer(ReadTime { are_copies_coherent: true, ..at }, &self.entry_type, may_use, take).then_some(())
+        };
+        !inner.near.is_coherent()
+            && inner.near.has_heard_within(self.policy.outage_ttl.unwrap_or(inner.tuning.outage_ttl))
+            && inner.store.is_down(self.key)
+            && inner.local.probe(self.key).read(offer).is_some()
     }
 }
 

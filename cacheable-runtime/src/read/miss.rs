@@ -72,6 +72,7 @@ pub(super) enum Waited {
     TooLong,
 }
 
+#[allow(clippy::large_enum_variant, reason = "it is taken apart at once")]
 enum Decision {
     Answer(Stored),
     /// Without a lock, the result is shared in this process but not stored.
@@ -100,7 +101,12 @@ impl Miss {
         Box::pin(async move {
             match self.decide().await {
                 Decision::Answer(value) => Attempt::Answer(value),
-                Decision::Load(lock) => Attempt::Permit(self.into_permit(lock)),
+                Decision::Load(lock) => {
+                    if lock.is_some() {
+                        self.owned.lag_left = self.search.lag_left().await;
+                    }
+                    Attempt::Permit(self.into_permit(lock))
+                }
                 Decision::Wait(blocker) => Attempt::Blocked(self, blocker),
             }
         })
@@ -243,7 +249,10 @@ impl Miss {
                         // It misses other processes' evictions, so it is not known to be current.
                         _ => Validity { current_at: SeqNo::default(), recent_until: found.expires_at },
                     };
-                    self.share(&found.value, validity);
+                    // A follower that is inside a load could not use it.
+                    if !self.search.may_be_from_lagging_replica(&found) {
+                        self.share(&found.value, validity);
+                    }
                     return Ok(Decision::Answer(found.value));
                 }
             }

@@ -30,7 +30,7 @@ use self::search::{Lookup, Search};
 use crate::codec::Stored;
 use crate::error::Overloaded;
 use crate::limiter::{GaveUp, LimiterPermits};
-use crate::rules::Rules;
+use crate::rules::{HidesErrors, Rules};
 use crate::shape::Form;
 
 pub(crate) enum Outcome {
@@ -95,6 +95,7 @@ pub(crate) async fn load<F: Form>(
     room: LimiterPermits,
     body: impl Future<Output = F::Output>,
     rules: Rules<F::Value, impl Fn(&F::Value) -> Duration, impl Fn(&F::Value) -> bool>,
+    hides: impl HidesErrors<F>,
 ) -> F::Output {
     // 5. Run the body. Its context lets calls inside it see what it holds.
     let (context, span) = Load::enter(std::slice::from_ref(&load), &room);
@@ -102,8 +103,12 @@ pub(crate) async fn load<F: Form>(
     let success = match F::split(context.clone().around(body).instrument(span).await) {
         Ok(success) => success,
         Err(error) => {
-            // 6. An error is not stored or shared. The caller gets the stale value if there is one.
+            // 6. An error is not stored or shared. The caller gets the stale value if there is one, and if
+            //    `fallback_if` allows it.
             load.count_error();
+            if !hides.hides(&error) {
+                load.discard_stale();
+            }
             return load.fail().and_then(|stale| rules.typed.output::<F>(stale)).unwrap_or(error);
         }
     };

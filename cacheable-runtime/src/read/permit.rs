@@ -14,9 +14,9 @@ use crate::codec::Stored;
 use crate::context::{Body, Context};
 use crate::entry::{EntrySpec, Loaded};
 use crate::inner::Cache;
+use crate::invalidator::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::metrics::Count;
-use crate::near::DEGRADED_TTL;
 use crate::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
 use crate::store::{Lock, Removal, Writer};
 use crate::time::{CoarseInstant, SeqNo};
@@ -30,6 +30,8 @@ const RETRY_COOLDOWN: Duration = Duration::from_secs(1);
 pub(super) struct Ownership {
     /// Only its holder may store the result.
     pub lock: Option<Lock>,
+    /// For `replica_lag`: read after the lock was granted.
+    pub lag_left: Duration,
     pub leader: Option<Leader>,
 }
 
@@ -63,8 +65,8 @@ pub(crate) struct LoadPermit {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Caller {
     Waits,
-    /// With `background`, it has got the stale value.
-    IsAnswered,
+    /// With `background` or `soft_timeout`, it may get the stale value.
+    IsCountedApart,
 }
 
 /// A call whose body is running.
@@ -131,10 +133,8 @@ impl LoadPermit {
         if let Some(call) = &request.context.loader_call {
             call.has_loaded.store(true, Ordering::Relaxed);
         }
-        match self.search.stale {
-            _ if caller == Caller::IsAnswered => {}
-            Some(Stale::Audited(..)) => request.count_hit(None),
-            _ => request.count_miss(Count::Misses),
+        if caller == Caller::Waits {
+            self.search.count_miss();
         }
         if let Some(leader) = &self.owned.leader {
             leader.begin_load(self.was_overtaken);
@@ -184,7 +184,8 @@ impl Load {
     }
 
     /// The body has succeeded. Stores its result and shares it with the followers.
-    pub fn finish(mut self, loaded: Loaded) -> BoxFuture<'static, ()> {
+    pub fn finish(mut self, mut loaded: Loaded) -> BoxFuture<'static, ()> {
+        loaded.lag_left = self.permit.owned.lag_left;
         Box::pin(async move {
             let value = match loaded.stored() {
                 Ok(value) => value,
@@ -210,7 +211,11 @@ impl Load {
             if request.purpose == Purpose::Force {
                 request.inner().near.invalidate(&request.spec.key, Removal::Evict);
             }
-            let validity = Validity { current_at, recent_until: self.began_at + DEGRADED_TTL };
+            let recent_until = match loaded.lag_left {
+                Duration::ZERO => self.began_at + self.spec().outage_ttl - CoarseInstant::LAG,
+                _ => CoarseInstant::PAST,
+            };
+            let validity = Validity { current_at, recent_until };
             let answer = self.permit.search.shared_answer(&value, validity);
             self.permit.owned.complete(SharedAnswer { is_from_backup: loaded.is_from_backup, ..answer });
         })
@@ -230,7 +235,8 @@ impl Load {
         if let Some(reason) = saved.refusal {
             search.request.function().count_unstorable(&spec.key, &reason);
         }
-        if !saved.is_accepted || search.route != Route::Normal {
+        // A value from a replica that was behind must not reach a call that begins after the replica has caught up.
+        if !saved.is_accepted || search.route != Route::Normal || !loaded.lag_left.is_zero() {
             return self.began;
         }
         if let Some(ttls) = saved.ttls {
@@ -246,6 +252,16 @@ impl Load {
     pub fn fail(&mut self) -> Option<Stored> {
         self.give_up();
         self.permit.search.stale_answer()
+    }
+
+    /// The body's error says that the stale value is no longer true, so no call may get it. The eviction is not awaited,
+    /// since the error may not be `Send`.
+    pub fn discard_stale(&mut self) {
+        let search = &mut self.permit.search;
+        if search.stale.take().is_some() {
+            let eviction = Invalidation::Remove(Removal::Evict, search.request.spec.key.clone());
+            search.request.inner().invalidator.deliver_unawaited(eviction);
+        }
     }
 
     /// The body's result can be neither stored nor shared.

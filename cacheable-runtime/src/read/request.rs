@@ -14,6 +14,7 @@ use crate::namespace::Namespace;
 use crate::time::{CoarseInstant, SeqNo};
 use crate::trace::{self, Tier};
 
+#[derive(Clone)]
 pub(crate) struct Request {
     pub(super) cache: Cow<'static, Cache>,
     pub(super) site: &'static Site,

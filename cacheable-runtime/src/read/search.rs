@@ -32,13 +32,14 @@ pub(crate) struct Search {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Route {
     Normal,
-    /// The store is away. Values are kept in memory for a second, which spares the database.
+    /// The store is away. Values are kept in memory for their `outage_ttl`, which spares the database.
     Degraded,
     /// No store. A request failed, but the store may still receive evictions, which a memory store would miss.
     Bypass,
 }
 
 /// A value to answer with in place of a load.
+#[derive(Clone)]
 pub(super) enum Stale {
     Backup(Stored),
     /// It has not expired, but is within `refresh_ahead` of that.
@@ -89,7 +90,8 @@ impl Search {
                 Lookup::Nothing
             }
             None => Lookup::Miss(search),
-            Some(found) if search.request.purpose == Purpose::Audit => {
+            // A replica that is behind would make a right entry look wrong.
+            Some(found) if search.request.purpose == Purpose::Audit && Box::pin(search.lag_left()).await.is_zero() => {
                 Lookup::Audit(Self { stale: Some(Stale::Audited(found.value, found.id)), ..search })
             }
             Some(found) => Lookup::Hit(search.count_hit(found)),
@@ -160,7 +162,11 @@ impl Search {
             Role::Follower(flight) => flight,
             Role::Leader(leader) => {
                 let found = self.read_value().await?;
-                let validity = Validity { current_at: SeqNo::default(), recent_until: CoarseInstant::NEVER };
+                let recent_until = match &found {
+                    Some(found) if self.may_be_from_lagging_replica(found) => found.expires_at,
+                    _ => CoarseInstant::NEVER,
+                };
+                let validity = Validity { current_at: SeqNo::default(), recent_until };
                 leader.complete(match &found {
                     Some(found) => self.shared_answer(&found.value, validity).into(),
                     None if self.rejected.is_none() => FlightResult::NotFound,
@@ -228,6 +234,11 @@ impl Search {
                 return None;
             }
         };
+        // The load around this call may have begun after its own key's lag, and would keep the value for a whole TTL.
+        if self.may_be_from_lagging_replica(&found) && self.request.context.is_inside_load() {
+            self.rejected = Some(found.id);
+            return None;
+        }
         let spec = &self.request.spec;
         let refresh_at = spec.refresh_at(&found.value, found.expires_at, found.ttl);
         let can_be_due = self.route == Route::Normal && found.value.is_some() && !spec.policy.refresh_ahead.is_zero();
@@ -238,6 +249,24 @@ impl Search {
         }
         self.keep_copy(&found.value, refresh_at, read_at);
         Some(found)
+    }
+
+    /// For `replica_lag`: how much longer a replica may lack a write of the entry.
+    pub(super) async fn lag_left(&self) -> Duration {
+        let lag = self.request.inner().tuning.replica_lag;
+        match self.store() {
+            _ if lag.is_zero() => lag,
+            Ok(Some(store)) => store.lag_left(&self.request.spec, lag).await,
+            // An eviction has failed since the lock was granted.
+            _ => Duration::from_millis(1),
+        }
+    }
+
+    /// Only its short life shows it.
+    #[inline(always)]
+    pub(super) fn may_be_from_lagging_replica(&self, found: &Found) -> bool {
+        let lag = self.request.inner().tuning.replica_lag;
+        !lag.is_zero() && !found.ttl.is_zero() && found.ttl <= lag + Duration::from_millis(1)
     }
 
     fn count_unreadable(&self, reason: &dyn std::fmt::Display) {
@@ -261,6 +290,19 @@ impl Search {
         {
             self.request.function().warn_once(Warning::NoLocalCopy, &spec.key, &reason);
         }
+    }
+
+    /// For a call that runs the body and waits for it. An audit had a hit all the same.
+    pub fn count_miss(&self) {
+        match self.stale {
+            Some(Stale::Audited(..)) => self.request.count_hit(None),
+            _ => self.request.count_miss(Count::Misses),
+        }
+    }
+
+    /// A copy that can still serve the stale value once this one belongs to a load. `None` if there is no such value.
+    pub fn standby(&self) -> Option<Self> {
+        self.can_serve_stale().then(|| Self { stale: self.stale.clone(), ..Self::new(self.request.clone()) })
     }
 
     pub(super) fn can_serve_stale(&self) -> bool {

@@ -34,25 +34,29 @@ impl<A: Send + 'static> Loader<A> {
             let cache = Cache { inner: Arc::clone(&inner), namespace: namespace.clone() };
             async move {
                 let started = Instant::now();
-                let lock =
+                let lease =
                     match inner.store.try_lead(&job).await.unwrap_or(Job::AskAgainIn(inner.tuning.job_poll_interval()))
                     {
-                        Job::Leader(lock) => lock,
+                        Job::Leader(lease) => lease,
                         Job::AskAgainIn(pause) => return Some(pause.min(interval).min(inner.tuning.max_hold)),
                     };
                 let listing = AssertUnwindSafe(async { arguments().await }).catch_unwind();
                 match timeout(inner.tuning.max_hold, listing).await {
                     Ok(Ok(arguments)) => {
                         let reload = |argument| runner.call_and_log(&cache, argument, IfFresh::Reload);
-                        stream::iter(arguments).for_each_concurrent(runner.concurrency, reload).await;
+                        let round = stream::iter(arguments).for_each_concurrent(runner.concurrency, reload).boxed();
+                        if lease.guard(round).await.is_none() {
+                            tracing::warn!(
+                                loader = &*runner.name,
+                                "a schedule lost its lock, so its round ended early"
+                            );
+                        }
                     }
                     Ok(Err(_)) => tracing::error!(loader = &*runner.name, "a schedule's list of arguments panicked"),
                     Err(_) => tracing::warn!(loader = &*runner.name, "a schedule's list took longer than `max_hold`"),
                 }
                 let until_next = interval.saturating_sub(started.elapsed());
-                if let Some(lock) = lock {
-                    lock.cool_down(until_next);
-                }
+                lease.cool_down(until_next);
                 Some(until_next)
             }
         });

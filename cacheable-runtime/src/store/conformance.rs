@@ -44,7 +44,7 @@ macro_rules! on_every_store {
             #[tokio::test]
             async fn memory() {
                 let table = Arc::new(Table::new(1 << 20, tuning().clock, Default::default()));
-                let store = Store::Memory(Arc::new(MemoryStore::new(table, &tuning(), None)));
+                let store = Store::Memory(Arc::new(MemoryStore::new(table, &tuning())));
                 $test(&store, &store).await;
             }
 
@@ -109,6 +109,7 @@ async fn save_as(writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bo
         ttl_of_value: None,
         is_excluded: false,
         is_from_backup: false,
+        lag_left: Duration::ZERO,
     };
     lock.store(spec, &loaded, writer).await.unwrap().is_accepted
 }

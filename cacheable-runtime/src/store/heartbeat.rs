@@ -15,7 +15,7 @@ use crate::time::{Clock, CoarseInstant};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// How long local copies may be served after a heartbeat that has come back, counted from when it was sent.
-const TTL: Duration = Duration::from_secs(1);
+pub(crate) const TTL: Duration = Duration::from_secs(1);
 
 /// A way to hear a store's messages. After an error it is given up.
 pub(super) trait Subscription {

@@ -1,11 +1,13 @@
 //! The locks that this process holds, and when each is due for renewal. One task, the watchdog, renews them all.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::types::LockRequest;
+use super::lease::Certainty;
+use super::types::{LockRequest, Part, StoreResult};
 use crate::key::Key;
 use crate::time::{Clock, CoarseInstant};
 use crate::tuning::Tuning;
@@ -18,16 +20,32 @@ pub(crate) struct HeldLocks {
 }
 
 /// Each lock has its own, so that renewals are spread out as the locks were, and a quick load needs none.
-#[derive(Clone, Copy)]
 pub(super) struct Schedule {
     next: CoarseInstant,
     end: CoarseInstant,
+    part: Part,
+    /// Only a lease has one.
+    pub certainty: Option<Arc<Certainty>>,
 }
 
 pub(super) struct Renewal {
     pub key: Key,
+    pub part: Part,
     pub token: String,
     pub lease: Duration,
+    taken_at: CoarseInstant,
+    certainty: Option<Arc<Certainty>>,
+}
+
+impl Renewal {
+    /// Takes the server's answer: whether the token still held the lock.
+    pub fn conclude(&self, was_held: StoreResult<bool>) {
+        match (&self.certainty, was_held) {
+            (Some(certainty), Ok(true)) => certainty.confirm(self.taken_at),
+            (Some(certainty), Ok(false)) => certainty.lose(),
+            _ => {}
+        }
+    }
 }
 
 impl HeldLocks {
@@ -52,8 +70,9 @@ impl HeldLocks {
     /// For a lock that is about to be requested.
     pub(super) fn schedule(&self, request: LockRequest<'_>) -> Schedule {
         let now = self.clock.now();
-        let end = if matches!(request, LockRequest::Job) { CoarseInstant::NEVER } else { now + self.max_hold };
-        Schedule { next: now + self.renewal_interval(), end }
+        let certainty = matches!(request, LockRequest::Lease { .. }).then(|| Certainty::new(self.lease, self.clock));
+        let end = if certainty.is_some() { CoarseInstant::NEVER } else { now + self.max_hold };
+        Schedule { next: now + self.renewal_interval(), end, part: request.part(), certainty }
     }
 
     pub(super) fn insert(&self, token: &str, key: &Key, schedule: Schedule) {
@@ -67,18 +86,29 @@ impl HeldLocks {
     pub(super) fn take_due(&self) -> Vec<Renewal> {
         let now = self.clock.now();
         let mut due = Vec::new();
-        self.by_token.lock().retain(|token, (key, Schedule { next, end })| {
-            if (*next..*end).contains(&now) {
+        self.by_token.lock().retain(|token, (key, Schedule { next, end, part, certainty })| {
+            let is_wanted = now < *end && certainty.as_ref().is_none_or(|certainty| certainty.time_left().is_some());
+            if is_wanted && *next <= now {
                 *next = now + self.renewal_interval();
-                due.push(Renewal { key: key.clone(), token: token.clone(), lease: end.since(now).min(self.lease) });
+                due.push(Renewal {
+                    key: key.clone(),
+                    part: *part,
+                    token: token.clone(),
+                    lease: end.since(now).min(self.lease),
+                    taken_at: now,
+                    certainty: certainty.clone(),
+                });
             }
-            now < *end
+            is_wanted
         });
         due
     }
 
-    /// Each token with its key.
-    pub(super) fn take_all(&self) -> impl Iterator<Item = (String, Key)> {
-        std::mem::take(&mut *self.by_token.lock()).into_iter().map(|(token, (key, _))| (token, key))
+    /// Each token with its key. The holders of leases are told.
+    pub(super) fn take_all(&self) -> impl Iterator<Item = (String, Key, Part)> {
+        std::mem::take(&mut *self.by_token.lock()).into_iter().map(|(token, (key, schedule))| {
+            schedule.certainty.iter().for_each(|certainty| certainty.lose());
+            (token, key, schedule.part)
+        })
     }
 }

@@ -8,6 +8,8 @@
 //! 3. **A fence keeps a key or tag empty** until every writer that raised it has lowered it, or it lapses.
 //! 4. **Requests keep their order.** [`Store::remove`] and the drop of a [`Lock`] take effect before any later request
 //!    of this process for that key, even if nobody awaits them.
+//! 5. **With `replica_lag`, a removal or a put leaves a mark** for that time, in the same step.
+//! 6. **A lease has one holder,** whose number is higher than the last one's. No removal or clear touches it.
 
 #[cfg(test)]
 mod conformance;
@@ -15,6 +17,8 @@ mod fetched;
 mod filter_layout;
 mod heartbeat;
 mod held_locks;
+mod lease;
+mod marks;
 mod memory;
 mod pipelined;
 pub(crate) mod redis;
@@ -25,15 +29,18 @@ pub mod simulated;
 mod types;
 mod waiters;
 
+use std::convert::Infallible;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join, join_all};
 use tokio::sync::Notify;
 
 pub use self::filter_layout::FilterStatus;
 pub(crate) use self::filter_layout::{Layout, Members};
+pub(crate) use self::heartbeat::TTL as HEARTBEAT_TTL;
+pub(crate) use self::lease::Lease;
 pub(crate) use self::memory::MemoryStore;
 pub(crate) use self::pipelined::pipelined;
 use self::redis::Redis;
@@ -49,6 +56,9 @@ use crate::error::Error;
 use crate::key::Key;
 use crate::trace::Tier;
 use crate::tuning::Mode;
+
+/// What the keys of jobs start with.
+const JOB_MARK: &str = "%job:";
 
 /// It is an enum and not a trait object, so that a hit boxes no future.
 #[derive(Clone)]
@@ -69,9 +79,13 @@ pub(crate) enum Lock {
 
 /// The answer to a request to do a job that one process does for all.
 pub(crate) enum Job {
-    /// For as long as the lock is held. A store that no other process shares needs none.
-    Leader(Option<Lock>),
+    Leader(Lease),
     AskAgainIn(Duration),
+}
+
+/// The key under which a clear leaves its mark.
+fn everything() -> Key {
+    Key::verbatim("%clear")
 }
 
 /// Runs the same code for each kind of store, or other code for the one in `memory`.
@@ -154,6 +168,20 @@ impl Store {
         dispatch!(self, store => remote::remove_if_current(&**store, key, tags, id).await, memory => Ok(store.remove_if_current(key, id)))
     }
 
+    /// The time until the first mark ends, of those on the entry's key, on its tags and on the whole cache. Zero if none
+    /// stands.
+    pub async fn lag_left(&self, spec: &EntrySpec, lag: Duration) -> Duration {
+        let on = async |key: &Key| {
+            let times_left = dispatch!(self, store => store.marks(key).await?, memory => store.marks(key));
+            StoreResult::Ok(marks::first_to_end(&times_left))
+        };
+        let own = join_all(std::iter::once(&spec.key).chain(&spec.tags).map(&on).collect::<Vec<_>>());
+        let (own, of_all) = pipelined(join(own, on(&everything()))).await;
+        // One dead shard must not keep the others from storing.
+        let all = own.into_iter().map(|left| left.unwrap_or(marks::UNKNOWN)).chain([of_all.unwrap_or(lag)]);
+        all.filter(|left| !left.is_zero()).min().unwrap_or_default().min(lag)
+    }
+
     /// False if there is no entry, or nothing to extend.
     pub async fn change_ttl(&self, key: &Key, change: TtlChange) -> StoreResult<bool> {
         dispatch!(self, store => store.change_ttl(key, change).await, memory => Ok(store.change_ttl(key, change)))
@@ -166,7 +194,11 @@ impl Store {
 
     /// Removes every entry and tag from the servers that own these slots.
     pub async fn clear(&self, slots: &[u16]) -> Clearing {
-        dispatch!(self, store => store.clear(slots).await, memory => {
+        dispatch!(self, store => {
+            // Readers that cannot reach the mark's server assume a mark.
+            let is_marked = store.mark(&everything()).await.is_ok() || !store.is_reachable(store.slot(&everything()));
+            if is_marked { store.clear(slots).await } else { Clearing::default() }
+        }, memory => {
             store.clear();
             Clearing::of(slots.to_vec())
         })
@@ -223,6 +255,11 @@ impl Store {
     pub fn is_outage(&self, key: &Key, error: &StoreError) -> bool {
         (*error == StoreError::Unavailable || !self.is_reachable(self.slot(key)))
             && dispatch!(self, store => store.has_outage(), memory => false)
+    }
+
+    /// Whether the key's server is known to be away.
+    pub fn is_down(&self, key: &Key) -> bool {
+        self.is_outage(key, &StoreError::TimedOut)
     }
 
     pub fn health(&self) -> Health {
@@ -303,13 +340,29 @@ impl Store {
         dispatch!(self, store => store.set_fleet_mode(mode).await, memory => Ok(()))
     }
 
+    /// Tries for a lease. It knows nothing of holders in this process, so in memory it is always granted.
+    pub async fn try_lease(
+        &self,
+        key: &Key,
+        part: Part,
+        will_wait: bool,
+    ) -> StoreResult<LockAttempt<Lease, Infallible>> {
+        let request = LockRequest::Lease { part, will_wait };
+        match self {
+            Self::Redis(store) => remote::lease(store, key, request, Lock::Redis).await,
+            Self::Memory(_) => Ok(LockAttempt::Granted(Lease::unshared())),
+            #[cfg(any(test, feature = "simulation"))]
+            Self::Simulated(store) => remote::lease(store, key, request, Lock::Simulated).await,
+        }
+    }
+
+    /// A job's lease has the name of an entry's lock, which is where format 1 has it.
     pub async fn try_lead(&self, job: &str) -> StoreResult<Job> {
-        let Self::Redis(redis) = self else { return Ok(Job::Leader(None)) };
-        Ok(match remote::lock_key(redis, &Key::verbatim(&format!("%job:{job}")), LockRequest::Job, 0).await? {
-            LockAttempt::Granted(lock) => Job::Leader(Some(Lock::Redis(lock))),
-            LockAttempt::CoolingDown(left) => Job::AskAgainIn(left + Duration::from_millis(1)),
-            LockAttempt::Held(_) | LockAttempt::Found(_) => return Err(StoreError::Contended),
-        })
+        match self.try_lease(&Key::verbatim(&format!("{JOB_MARK}{job}")), Part::Lock, false).await? {
+            LockAttempt::Granted(lease) => Ok(Job::Leader(lease)),
+            LockAttempt::CoolingDown(left) => Ok(Job::AskAgainIn(left + Duration::from_millis(1))),
+            LockAttempt::Held(_) => Err(StoreError::Contended),
+        }
     }
 
     /// Adds a reload to a queue. A full queue drops its oldest.

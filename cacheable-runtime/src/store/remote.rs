@@ -3,6 +3,7 @@
 //!
 //! A lock is a random fencing token under the key. A tag is a random token too, which its entries carry in their headers.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use futures_util::future::Either;
 
 use super::fetched::{Fetched, Read};
 use super::held_locks::HeldLocks;
+use super::lease::{Certainty, Lease};
 use super::pipelined::together;
 use super::types::{EntryId, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, Writer};
 use crate::codec::{FIXED_BYTES, Header, TagTokens};
@@ -53,7 +55,7 @@ pub(crate) trait Server: Send + Sync + 'static {
     ) -> impl Future<Output = StoreResult<bool>> + Send + use<Self>;
 
     /// Frees a lock whose token starts with `token`. If this fails, the lease ends the lock.
-    fn release(&self, key: &Key, token: &str, cooldown: Duration);
+    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration);
 
     /// Gives the tag's token, and makes it last at least `ttl`. A missing tag is created only if a token is `offered`.
     fn tag(
@@ -124,7 +126,7 @@ fn decode(
     let open = || -> Result<_, BoxError> {
         let (header, payload) = spec.open_entry(bytes)?;
         let has_its_tags = tokens == Some(&header.tag_tokens);
-        Ok(if has_its_tags { Some((fetched.decode(spec, &header, payload)?, header)) } else { None })
+        Ok(if has_its_tags { Some((fetched.decode(spec, &header, &payload)?, header)) } else { None })
     };
     match open() {
         Ok(Some((value, header))) => {
@@ -163,15 +165,22 @@ pub(super) async fn lock<S: Server>(
     Ok(attempt.map(with_tags, |bytes| decode(&**server, spec, &Fetched::Own(bytes), Some(&tokens), needs_recheck)))
 }
 
-pub(super) fn lock_key<S: Server>(
+fn lock_key<S: Server>(
     server: &Arc<S>,
     key: &Key,
     request: LockRequest<'_>,
     expected_bytes: usize,
 ) -> impl Future<Output = StoreResult<LockAttempt<Lock<S>, Vec<u8>>>> + use<S> {
     // Made first, so that a lock is freed too if the call is dropped or times out before the reply.
-    let mut lock = Lock { server: Arc::clone(server), key: key.clone(), token: token(), tag_tokens: TagTokens::new() };
     let schedule = server.held_locks().schedule(request);
+    let mut lock = Lock {
+        server: Arc::clone(server),
+        key: key.clone(),
+        part: request.part(),
+        token: token(),
+        tag_tokens: TagTokens::new(),
+        certainty: schedule.certainty.clone(),
+    };
     server.lock(key, &lock.token, request, expected_bytes).map(move |attempt| {
         if !matches!(attempt, Err(StoreError::TimedOut)) {
             lock.token.clear();
@@ -183,6 +192,33 @@ pub(super) fn lock_key<S: Server>(
         };
         Ok(attempt?.map(grant, |bytes| bytes))
     })
+}
+
+/// `erase` is the store's case of the lock.
+pub(super) async fn lease<S: Server>(
+    server: &Arc<S>,
+    key: &Key,
+    request: LockRequest<'_>,
+    erase: fn(Lock<S>) -> super::Lock,
+) -> StoreResult<LockAttempt<Lease, Infallible>> {
+    Ok(match lock_key(server, key, request, 0).await? {
+        LockAttempt::Granted(mut lock) => {
+            let certainty = lock.certainty.take().filter(|certainty| certainty.time_left().is_some());
+            let certainty = certainty.ok_or(StoreError::TimedOut)?;
+            LockAttempt::Granted(Lease {
+                number: number_in(&lock.token),
+                shared: Some((erase(lock).into(), certainty)),
+            })
+        }
+        LockAttempt::Held(left) => LockAttempt::Held(left),
+        LockAttempt::CoolingDown(left) => LockAttempt::CoolingDown(left),
+        LockAttempt::Found(_) => return Err(StoreError::BadReply),
+    })
+}
+
+/// The server's half of a token.
+pub(super) fn number_in(token: &str) -> u64 {
+    token.get(token.len() / 2..).and_then(|digits| digits.parse().ok()).unwrap_or(0)
 }
 
 /// Makes the tags last at least `ttl`, and gives their tokens. `None` if one is gone and `offer` gives no new token.
@@ -227,18 +263,20 @@ pub(super) async fn remove_if_current(
 }
 
 pub(super) fn release_all(server: &impl Server) {
-    for (token, key) in server.held_locks().take_all() {
-        server.release(&key, &token, Duration::ZERO);
+    for (token, key, part) in server.held_locks().take_all() {
+        server.release(&key, part, &token, Duration::ZERO);
     }
 }
 
 pub(crate) struct Lock<S: Server> {
     server: Arc<S>,
     key: Key,
+    part: Part,
     /// Our half of the token until the server has added its own. Empty once there is nothing to free.
     token: String,
     /// As they were when the lock was granted.
     tag_tokens: TagTokens,
+    certainty: Option<Arc<Certainty>>,
 }
 
 impl<S: Server> Lock<S> {
@@ -281,7 +319,7 @@ impl<S: Server> Lock<S> {
         let token = std::mem::take(&mut self.token);
         if !token.is_empty() {
             self.server.held_locks().remove(&token);
-            self.server.release(&self.key, &token, cooldown);
+            self.server.release(&self.key, self.part, &token, cooldown);
         }
     }
 }

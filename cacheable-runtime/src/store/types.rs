@@ -55,6 +55,12 @@ pub(crate) enum Part {
     Lock,
     Tag,
     Fence,
+    /// For `replica_lag`: it lasts for that time after a removal or a put.
+    Lag,
+    /// The lock of `Cache::lock`.
+    Lease,
+    /// The last fencing token of a lease.
+    Counter,
 }
 
 /// An entry that a store holds.
@@ -120,8 +126,14 @@ pub(crate) enum LockRequest<'a> {
     },
     /// Takes the lock from its holder.
     Put,
-    /// For work that one process does for all. The lock is renewed for as long as it is held.
-    Job,
+    /// A lock that guards no entry. It is renewed for as long as it is held.
+    Lease { part: Part, will_wait: bool },
+}
+
+impl LockRequest<'_> {
+    pub(super) fn part(self) -> Part {
+        if let Self::Lease { part, .. } = self { part } else { Part::Lock }
+    }
 }
 
 pub(crate) enum LockAttempt<Lock, Entry = Seen> {
@@ -209,7 +221,8 @@ impl Fence {
 pub(crate) enum TtlChange {
     /// It expires this long from now.
     Set(Duration),
-    /// A value lives at least `ttl` from now, but not past `max_age` from its write.
+    /// A value lives at least `ttl` from now, but not past `max_age` from its write. One that was to live for no longer than
+    /// `replica_lag` is left alone.
     Extend { ttl: Duration, max_age: Duration },
 }
 

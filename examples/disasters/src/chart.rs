@@ -9,7 +9,7 @@ use crate::instance::Caching;
 use crate::report::Staged;
 use crate::stage::SAMPLE;
 
-const COLOURS: [RGBColor; 2] = [RGBColor(214, 104, 32), RGBColor(46, 110, 178)];
+const COLOURS: [RGBColor; 3] = [RGBColor(214, 104, 32), RGBColor(46, 110, 178), RGBColor(52, 140, 90)];
 const FONT: &str = "sans-serif";
 
 pub fn draw(staged: &[Staged], path: &Path) -> anyhow::Result<()> {
@@ -29,7 +29,7 @@ pub fn draw(staged: &[Staged], path: &Path) -> anyhow::Result<()> {
         mesh.disable_x_mesh().max_light_lines(0).x_labels(8).y_labels(7).label_style((FONT, 15));
         mesh.x_label_formatter(&whole).y_label_formatter(&whole).x_desc("seconds").y_desc("database queries a second");
         mesh.draw()?;
-        for ((caching, run), colour) in Caching::BOTH.iter().zip(runs).zip(COLOURS) {
+        for ((caching, run), colour) in Caching::ALL.iter().zip(runs).zip(COLOURS) {
             let points =
                 (0..).zip(&run.queries).map(|(number, &count)| ((f64::from(number) + 0.5) * step, count as f64 / step));
             chart
@@ -38,21 +38,16 @@ pub fn draw(staged: &[Staged], path: &Path) -> anyhow::Result<()> {
                 .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(3)));
         }
         match disaster {
-            Disaster::Flood => {
-                let mut legend = chart.configure_series_labels();
-                legend
-                    .position(SeriesLabelPosition::UpperRight)
-                    .background_style(WHITE)
-                    .label_font((FONT, 16))
-                    .draw()?;
-            }
-            Disaster::HotKey => {}
+            Disaster::Flood | Disaster::HotKey => {}
             Disaster::Avalanche => {
                 for (time, text) in [(ONSET, "expiry"), (REDIS_DIES, "Redis dies")] {
                     let (x, top) = (time.as_secs_f64(), highest * 1.3);
                     chart.draw_series([PathElement::new([(x, 0.0), (x, top)], BLACK.mix(0.4))])?;
                     chart.draw_series([Text::new(text, (x + 0.2, top), (FONT, 16))])?;
                 }
+                let mut legend = chart.configure_series_labels();
+                legend.position(SeriesLabelPosition::Coordinate(8, 32)).background_style(WHITE).label_font((FONT, 15));
+                legend.draw()?;
             }
         }
     }

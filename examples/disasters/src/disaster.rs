@@ -6,7 +6,7 @@ use shop::database::SEEDED;
 use testkit::server::Server;
 use testkit::trace::zipf;
 
-use crate::instance::key;
+use crate::instance::{Caching, key};
 
 /// Requests a second, over all instances. They are sent on time, whether or not earlier ones were answered.
 pub const RATE: usize = 2000;
@@ -44,7 +44,12 @@ impl Disaster {
         Duration::from_secs(if self == Self::Avalanche { 14 } else { 10 })
     }
 
-    /// The product of each request, the same in both runs.
+    /// `outage_ttl` matters only where Redis dies.
+    pub fn cachings(self) -> &'static [Caching] {
+        &Caching::ALL[..if self == Self::Avalanche { 3 } else { 2 }]
+    }
+
+    /// The product of each request, the same in all runs.
     pub fn ids(self) -> Vec<i64> {
         let usual = zipf(SEEDED as _, self.length().as_secs() as usize * RATE, 1);
         let id = |(number, rank)| match self {

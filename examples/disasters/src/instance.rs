@@ -21,15 +21,18 @@ const PLAIN_TTL_SECONDS: u64 = 600;
 pub enum Caching {
     Plain,
     Protected,
+    /// The same, with an `outage_ttl` of a minute.
+    Tolerant,
 }
 
 impl Caching {
-    pub const BOTH: [Self; 2] = [Self::Plain, Self::Protected];
+    pub const ALL: [Self; 3] = [Self::Plain, Self::Protected, Self::Tolerant];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Plain => "cache-aside",
             Self::Protected => "protected",
+            Self::Tolerant => "outage_ttl 1m",
         }
     }
 }
@@ -42,8 +45,11 @@ pub fn key(id: i64) -> String {
 pub async fn run(caching: &str, database: &str, redis: &str) -> anyhow::Result<()> {
     let database = Database::open(database).await?.slowed_by(QUERY_TIME);
     let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let cache = Cache::builder().redis(redis);
     if caching == Caching::Protected.name() {
-        return shop::run(database, Cache::builder().redis(redis), listener).await;
+        return shop::run(database, cache, listener).await;
+    } else if caching == Caching::Tolerant.name() {
+        return shop::run(database, cache.outage_ttl(Duration::from_secs(60)), listener).await;
     }
     let metrics = shop::metrics_route()?;
     let mut redis = redis::Client::open(redis)?.get_multiplexed_async_connection().await?;

@@ -14,10 +14,10 @@ use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use self::disaster::{Disaster, RATE};
-use self::instance::{Caching, QUERY_TIME};
+use self::instance::QUERY_TIME;
 use self::stage::{INSTANCES, SAMPLE};
 
-/// Stages three disasters on loopback, with a Redis of its own. It takes about 90 s, and fails if a target is missed.
+/// Stages three disasters on loopback, with a Redis of its own. It takes about 2 minutes, and fails if a target is missed.
 #[derive(Parser)]
 struct Arguments {
     /// Where to draw queries a second over time
@@ -35,16 +35,17 @@ async fn main() -> anyhow::Result<ExitCode> {
         return instance::run(caching, database, redis).await.map(|()| ExitCode::SUCCESS);
     }
     eprintln!("{INSTANCES} instances, {RATE} requests a second, {QUERY_TIME:?} a query");
-    let seconds: u64 = Disaster::ALL.iter().map(|disaster| 2 * disaster.length().as_secs()).sum();
+    let seconds: u64 = Disaster::ALL.iter().map(|one| one.cachings().len() as u64 * one.length().as_secs()).sum();
     let progress = ProgressBar::new(seconds * 1000 / SAMPLE.as_millis() as u64);
     progress.set_style(ProgressStyle::with_template("{wide_bar} {percent}%")?);
     let mut staged = Vec::new();
     for disaster in Disaster::ALL {
-        let run = async |caching: Caching| {
+        let mut runs = Vec::new();
+        for &caching in disaster.cachings() {
             progress.suspend(|| eprintln!("{}: {}", disaster.title(), caching.name()));
-            stage::run(disaster, caching, &progress).await
-        };
-        staged.push((disaster, [run(Caching::Plain).await?, run(Caching::Protected).await?]));
+            runs.push(stage::run(disaster, caching, &progress).await?);
+        }
+        staged.push((disaster, runs));
     }
     progress.finish_and_clear();
     let has_met_targets = report::print(&staged);

@@ -7,8 +7,8 @@ use crate::disaster::{Disaster, ONSET, REDIS_DIES};
 use crate::instance::Caching;
 use crate::stage::{Run, SAMPLE};
 
-/// A disaster's runs, in the order of `Caching::BOTH`.
-pub type Staged = (Disaster, [Run; 2]);
+/// A disaster's runs, in the order of `Caching::ALL`.
+pub type Staged = (Disaster, Vec<Run>);
 
 struct Figures {
     requests: usize,
@@ -64,8 +64,9 @@ pub fn print(staged: &[Staged]) -> bool {
                     share <= 10.0,
                     format!("the peak at mass expiry is {share:.1}% of cache-aside's; 10% may be"),
                 ));
-                let [_, ours] = rows("Redis dead", runs, REDIS_DIES - SAMPLE..end);
-                targets.push((ours.failed == 0, format!("{} requests fail while Redis is dead", ours.failed)));
+                let [_, ours, tolerant] = rows("Redis dead", runs, REDIS_DIES - SAMPLE..end);
+                let failed = ours.failed + tolerant.failed;
+                targets.push((failed == 0, format!("{failed} requests fail while Redis is dead")));
             }
         }
     }
@@ -76,15 +77,16 @@ pub fn print(staged: &[Staged]) -> bool {
     targets.iter().all(|(is_met, _)| *is_met)
 }
 
-fn rows(name: &str, runs: &[Run; 2], period: Range<Duration>) -> [Figures; 2] {
-    let figures = runs.each_ref().map(|run| Figures::of(run, &period));
+/// Prints the figures of the first runs.
+fn rows<const COUNT: usize>(name: &str, runs: &[Run], period: Range<Duration>) -> [Figures; COUNT] {
+    let figures = std::array::from_fn(|index| Figures::of(&runs[index], &period));
     for (caching, Figures { requests, failed, queries, peak_rate, median, p99, .. }) in
-        Caching::BOTH.iter().zip(&figures)
+        Caching::ALL.iter().zip(&figures)
     {
         let [median, p99] = [median, p99].map(|time| time.as_secs_f64() * 1000.0);
         let caching = caching.name();
         println!(
-            "| {name:<11} | {caching:<11} | {requests} | {failed:>4} | {queries:>5} | {peak_rate:>4.0} | {median:>6.1} | {p99:>6.1} |"
+            "| {name:<11} | {caching:<13} | {requests} | {failed:>4} | {queries:>5} | {peak_rate:>4.0} | {median:>6.1} | {p99:>6.1} |"
         );
     }
     figures

@@ -7,6 +7,7 @@ mod filter;
 mod queues;
 mod ttl_hash;
 
+use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,18 +21,20 @@ use self::queues::Queues;
 use self::ttl_hash::MemoryHash;
 use super::types::{EntryId, Fence, Found, LockAttempt, LockRequest, Part, Removal, Saved, Seen, TtlChange, Writer};
 use super::waiters::QueueSignals;
+use super::{HEARTBEAT_TTL, marks};
 use crate::entry::{EntrySpec, Loaded};
 use crate::error::BoxError;
 use crate::key::Key;
-use crate::policy::Ttls;
+use crate::policy::{Policy, Ttls};
 use crate::table::{Entry, Lifetime, Table, TagCells};
 use crate::time::{Clock, CoarseInstant};
 use crate::tuning::Tuning;
 
 pub(crate) struct MemoryStore {
     pub table: Arc<Table>,
-    /// In degraded mode: the longest that a value lives, counted from the start of its load.
-    ttl_cap: Option<Duration>,
+    /// A value then lives for its `outage_ttl` at most, counted from the start of its load.
+    is_degraded: bool,
+    replica_lag: Duration,
     /// A key's mutex is held while its entry changes, which makes the check of a lock and the store one step.
     guards: [Mutex<Guards>; 16],
     hasher: foldhash::fast::RandomState,
@@ -53,6 +56,8 @@ struct Guards {
     cooldowns: HashMap<Key, CoarseInstant>,
     /// The writers, and when the fence lapses.
     fences: HashMap<Key, (Vec<String>, CoarseInstant)>,
+    /// For `replica_lag`, on the table's clock: when each ends, oldest first.
+    marks: HashMap<Key, VecDeque<CoarseInstant>>,
 }
 
 impl Guards {
@@ -61,19 +66,30 @@ impl Guards {
     }
 }
 
+/// Sweeping just before the map would grow keeps it in proportion to the keys whose time has not come.
+fn sweep<T>(map: &mut HashMap<Key, T>, is_live: impl Fn(&T) -> bool) {
+    if map.len() == map.capacity() {
+        map.retain(|_, value| is_live(value));
+        map.reserve(map.len());
+    }
+}
+
 pub(crate) struct Lock {
     store: Arc<MemoryStore>,
     key: Key,
     token: u64,
+    /// On the table's clock.
+    granted_at: CoarseInstant,
     /// `None` if one of the tags was fenced.
     tags: Option<TagCells>,
 }
 
 impl MemoryStore {
-    pub fn new(table: Arc<Table>, tuning: &Tuning, ttl_cap: Option<Duration>) -> Self {
+    pub fn new(table: Arc<Table>, tuning: &Tuning) -> Self {
         Self {
             table,
-            ttl_cap,
+            is_degraded: false,
+            replica_lag: tuning.replica_lag,
             guards: Default::default(),
             hasher: Default::default(),
             next_id: AtomicU64::new(0),
@@ -84,6 +100,11 @@ impl MemoryStore {
             queue_signals: QueueSignals::default(),
             hashes: Default::default(),
         }
+    }
+
+    /// One that stands in for Redis.
+    pub fn degraded(table: Arc<Table>, tuning: &Tuning) -> Self {
+        Self { is_degraded: true, ..Self::new(table, tuning) }
     }
 
     fn guards(&self, key: &Key) -> MutexGuard<'_, Guards> {
@@ -109,7 +130,9 @@ impl MemoryStore {
             Part::Backup => !lifetime.backup_ttl.is_zero() && self.table.now() < lifetime.backup_until,
             _ => self.table.now() < lifetime.expires_at,
         };
-        if !is_live || !entry.tags.are_alive() {
+        // The function that stored it may allow an older value than this one does.
+        let is_too_old = self.is_degraded && self.table.now() >= lifetime.written_at + spec.outage_ttl;
+        if !is_live || is_too_old || !entry.tags.are_alive() {
             return None;
         }
         let id = EntryId { write_id: lifetime.write_id, header: Default::default(), needs_recheck: false };
@@ -145,7 +168,8 @@ impl MemoryStore {
         let token = self.new_id();
         guards.cooldowns.remove(&spec.key);
         guards.locks.insert(spec.key.clone(), (token, now + self.max_hold));
-        LockAttempt::Granted(Lock { store: Arc::clone(self), key: spec.key.clone(), token, tags })
+        let granted_at = self.table.now();
+        LockAttempt::Granted(Lock { store: Arc::clone(self), key: spec.key.clone(), token, granted_at, tags })
     }
 
     pub fn remove(&self, key: &Key, removal: Removal) {
@@ -153,6 +177,27 @@ impl MemoryStore {
     }
 
     fn remove_guarded(&self, guards: &mut Guards, key: &Key, removal: Removal) {
+        self.mark(guards, key);
+        self.remove_unmarked(guards, key, removal);
+    }
+
+    fn mark(&self, guards: &mut Guards, key: &Key) {
+        if !self.replica_lag.is_zero() {
+            let now = self.table.now();
+            sweep(&mut guards.marks, |ends| ends.back().is_some_and(|end| now < *end));
+            let ends = guards.marks.entry(key.clone()).or_default();
+            if ends.len() == marks::KEPT {
+                ends.pop_front();
+            }
+            ends.push_back(now + self.replica_lag);
+        }
+    }
+
+    pub(super) fn marks(&self, key: &Key) -> Vec<Duration> {
+        self.guards(key).marks.get(key).into_iter().flatten().map(|end| end.since(self.table.now())).collect()
+    }
+
+    fn remove_unmarked(&self, guards: &mut Guards, key: &Key, removal: Removal) {
         if removal == Removal::Tag {
             return self.table.evict_tag(key);
         }
@@ -216,7 +261,8 @@ impl MemoryStore {
             let expires_at = match change {
                 TtlChange::Set(ttl) => now + ttl,
                 TtlChange::Extend { ttl, max_age } => Some((now + ttl).min(lifetime.written_at + max_age))
-                    .filter(|&extended| entry.value.is_some() && extended > lifetime.expires_at)?,
+                    .filter(|&extended| entry.value.is_some() && extended > lifetime.expires_at)
+                    .filter(|_| lifetime.expires_at > lifetime.written_at + self.replica_lag)?,
             };
             entry.set_expiry(expires_at);
             Some(())
@@ -226,6 +272,7 @@ impl MemoryStore {
 
     /// No load can begin meanwhile, so none can refill a removed entry from one that is still to go.
     pub fn clear(&self) {
+        self.mark(&mut self.guards(&super::everything()), &super::everything());
         let mut all_guards: Vec<_> = self.guards.iter().map(Mutex::lock).collect();
         for guards in &mut all_guards {
             guards.locks.clear();
@@ -246,19 +293,28 @@ impl MemoryStore {
         Arc::clone(self.filters.lock().entry(name.to_owned()).or_default())
     }
 
-    fn new_entry(&self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> Result<Option<(Entry, Ttls)>, BoxError> {
+    fn new_entry(
+        &self,
+        spec: &EntrySpec,
+        loaded: &Loaded,
+        writer: Writer,
+        locked_at: CoarseInstant,
+    ) -> Result<Option<(Entry, Ttls)>, BoxError> {
         let Some(mut ttls) = spec.ttls(loaded)? else { return Ok(None) };
-        let mut written_at = self.table.now();
-        let mut refresh_lead = spec.policy.refresh_lead(ttls.value);
-        if let (Some(cap), Writer::Load { began_at }) = (self.ttl_cap, writer) {
-            ttls = Ttls { value: ttls.value.min(cap), backup: Duration::ZERO };
-            written_at = began_at;
-            // Reloading early would only add to the load on a database that has lost its cache.
-            refresh_lead = Duration::ZERO;
-        }
+        let mut written_at = if ttls.counts_from_lock { locked_at } else { self.table.now() };
         let mut entry = spec.decoded_entry(loaded)?;
+        let mut fresh_for = ttls.value;
+        if let (true, Writer::Load { began_at }) = (self.is_degraded, writer) {
+            let value = ttls.value.min(spec.outage_ttl.saturating_sub(CoarseInstant::LAG));
+            ttls = Ttls { value, backup: Duration::ZERO, ..ttls };
+            written_at = written_at.min(began_at);
+            // A local hit does not ask whether Redis is back. And reloading early would only add to the database's load.
+            fresh_for = value.min(HEARTBEAT_TTL - CoarseInstant::LAG);
+        } else if entry.value.is_some() && ttls.value != Policy::NEVER {
+            fresh_for -= spec.policy.refresh_lead(ttls.value);
+        }
         let expires_at = written_at + ttls.value;
-        entry.fresh_until = if entry.value.is_some() { expires_at - refresh_lead } else { expires_at };
+        entry.fresh_until = written_at + fresh_for;
         entry.lifetime = Some(Box::new(Lifetime {
             write_id: self.new_id(),
             written_at,
@@ -274,12 +330,15 @@ impl MemoryStore {
 impl Lock {
     pub fn store(self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> Saved {
         let store = &self.store;
-        let (new, refusal) = match store.new_entry(spec, loaded, writer) {
+        let (new, refusal) = match store.new_entry(spec, loaded, writer, self.granted_at) {
             Ok(new) => (new, None),
             Err(reason) => (None, Some(reason)),
         };
         let ttls = new.as_ref().map(|(_, ttls)| *ttls);
         let mut guards = store.guards(&self.key);
+        if writer == Writer::Put {
+            store.mark(&mut guards, &self.key);
+        }
         let holds = self.holds(&guards);
         let tags = self.tags.clone().filter(TagCells::are_alive);
         let is_accepted = holds && tags.is_some() && !guards.is_fenced(&self.key, store.clock.now());
@@ -288,7 +347,7 @@ impl Lock {
                 guards.locks.remove(&self.key);
                 store.table.insert(&self.key, Entry { tags, ..entry });
             }
-            None if holds || writer == Writer::Put => store.remove_guarded(&mut guards, &self.key, Removal::Evict),
+            None if holds || writer == Writer::Put => store.remove_unmarked(&mut guards, &self.key, Removal::Evict),
             None => {}
         }
         Saved { is_accepted, ttls, refusal }
@@ -298,10 +357,7 @@ impl Lock {
         let now = self.store.table.now();
         let mut guards = self.store.guards(&self.key);
         if self.holds(&guards) {
-            // Sweeping just before the map would grow keeps it in proportion to the keys that are cooling down.
-            if guards.cooldowns.len() == guards.cooldowns.capacity() {
-                guards.cooldowns.retain(|_, until| now < *until);
-            }
+            sweep(&mut guards.cooldowns, |until| now < *until);
             guards.cooldowns.insert(self.key.clone(), now + time);
         }
     }

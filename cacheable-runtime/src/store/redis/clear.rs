@@ -8,6 +8,7 @@ use futures_util::future::{join_all, try_join_all};
 use super::Redis;
 use super::client::{Node, is_lasting_refusal};
 use super::script::script;
+use crate::store::JOB_MARK;
 use crate::store::types::{Clearing, StoreError, StoreResult};
 
 impl Redis {
@@ -67,6 +68,7 @@ impl Redis {
     }
 
     async fn clear_node(&self, node: &Arc<Node>) -> StoreResult<()> {
+        let jobs = format!("{}:{{{JOB_MARK}", self.names.prefix);
         // Locks go in a pass of their own, or a load could store behind the cursor and free its lock ahead of it.
         for pattern in [self.names.pattern("}:lock"), self.names.pattern("")] {
             let mut cursor = 0_u64;
@@ -75,7 +77,7 @@ impl Redis {
                 let names: Vec<Vec<u8>>;
                 (cursor, names) = node.ask(scan).await?;
                 let unlink = |name: &Vec<u8>| node.ask::<()>(redis::cmd("UNLINK").arg(&name[..]).take());
-                try_join_all(names.iter().map(unlink)).await?;
+                try_join_all(names.iter().filter(|name| !name.starts_with(jobs.as_bytes())).map(unlink)).await?;
                 if cursor == 0 {
                     break;
                 }

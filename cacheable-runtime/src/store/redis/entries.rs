@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
-use smallvec::SmallVec;
 
 use super::Redis;
-use super::client::{Answer, Operation, Priority, Script, ScriptCall};
+use super::client::{Answer, Operation, Priority, ScriptCall};
+use super::marks::markable;
 use super::pubsub::Event;
 use super::script::{script, ttl_argument};
 use crate::key::Key;
@@ -43,14 +43,17 @@ impl Redis {
 
     /// Queued at once, ahead of any later read.
     pub fn remove(self: &Arc<Self>, key: &Key, removal: Removal) -> impl Future<Output = StoreResult<()>> + use<> {
-        let at_once = self.call(key.as_bytes(), self.eviction(key, removal, removal.parts()));
+        let script = markable!("evict"; grouped, ordered);
+        let at_once = self.call(key.as_bytes(), self.marking(script, key, removal.parts(), announcing(removal)));
         let (redis, key) = (Arc::clone(self), key.clone());
         async move {
             match at_once.await {
                 // While a slot moves, Redis takes its keys one at a time only.
                 Err(StoreError::Moving) => {
-                    for part in removal.parts().chunks(1) {
-                        redis.call::<()>(key.as_bytes(), redis.eviction(&key, removal, part)).await?;
+                    redis.mark(&key).await?;
+                    for &part in removal.parts() {
+                        let call = announcing(removal)(script.plain.call(&[redis.names.of(&key, part)]));
+                        redis.call::<()>(key.as_bytes(), call.into()).await?;
                     }
                     Ok(())
                 }
@@ -79,7 +82,7 @@ impl Redis {
         }
     }
 
-    /// A `ttl` of zero lowers the fence.
+    /// A `ttl` of zero lowers the fence. With no `parts` to remove, the call has only the fence's key.
     async fn change_fence(
         &self,
         fence: &Fence,
@@ -88,29 +91,30 @@ impl Redis {
         removal: Removal,
         parts: &[Part],
     ) -> StoreResult<bool> {
-        let script = script!("group", "fence"; grouped);
-        let call = self.removing(script, key, removal, &[&[Part::Fence], parts].concat());
-        self.call(key.as_bytes(), call.arg(&fence.writer).arg(millis(ttl)).into()).await
-    }
-
-    fn eviction(&self, key: &Key, removal: Removal, parts: &[Part]) -> Operation {
-        self.removing(script!("evict"; grouped, ordered), key, removal, parts).into()
-    }
-
-    /// A call of a script that takes these parts and announces the removal.
-    fn removing(&self, script: &'static Script, key: &Key, removal: Removal, parts: &[Part]) -> ScriptCall {
-        let names: SmallVec<[_; 4]> = parts.iter().map(|&part| self.names.of(key, part)).collect();
-        let event = if removal == Removal::Tag { Event::TagEvicted } else { Event::Evicted };
-        script.call(&names).arg(&[event as u8][..])
+        let script = markable!("group", "fence"; grouped);
+        let add_arguments = |call| announcing(removal)(call).arg(&fence.writer).arg(millis(ttl));
+        let operation = match parts {
+            [] => add_arguments(script.plain.call(&[self.names.of(key, Part::Fence)])).into(),
+            _ => self.marking(script, key, &[&[Part::Fence], parts].concat(), add_arguments),
+        };
+        self.call(key.as_bytes(), operation).await
     }
 
     pub async fn change_ttl(&self, key: &Key, change: TtlChange) -> StoreResult<bool> {
         let names = [Part::Value, Part::Backup].map(|part| self.names.of(key, part));
         let call = script!("layout", "clock", "group", "set_ttl"; grouped).call(&names);
         let call = match change {
-            TtlChange::Set(ttl) => call.arg(ttl_argument(ttl)).arg(0),
-            TtlChange::Extend { ttl, max_age } => call.arg(ttl_argument(ttl)).arg(millis(max_age)),
+            TtlChange::Set(ttl) => call.arg(ttl_argument(ttl)).arg(0).arg(0),
+            TtlChange::Extend { ttl, max_age } => {
+                call.arg(ttl_argument(ttl)).arg(millis(max_age)).arg(millis(self.replica_lag))
+            }
         };
         self.call(key.as_bytes(), call.into()).await
     }
+}
+
+/// Adds the argument with which a script announces the removal.
+fn announcing(removal: Removal) -> impl Fn(ScriptCall) -> ScriptCall {
+    let event = if removal == Removal::Tag { Event::TagEvicted as u8 } else { Event::Evicted as u8 };
+    move |call| call.arg(&[event][..])
 }

@@ -25,6 +25,9 @@ impl KeyNames {
             Part::Lock => b"}:lock",
             Part::Tag => b"}:tag",
             Part::Fence => b"}:fence",
+            Part::Lag => return self.own("lag", key.as_str(), ""),
+            Part::Lease => return self.own("lock", key.as_str(), ""),
+            Part::Counter => return self.own("lock", key.as_str(), ":count"),
         };
         let pieces = [self.prefix.as_bytes(), b":{", key.as_bytes(), suffix];
         let mut name = Name::from_elem(0, pieces.iter().map(|piece| piece.len()).sum());

@@ -10,7 +10,8 @@ use redis::Value;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use super::Redis;
-use super::client::{Priority, parse};
+use super::client::{Priority, ScriptCall, parse};
+use super::marks::markable;
 use super::script::{script, ttl_argument};
 use crate::codec::{FIXED_BYTES, TIMES_OFFSET};
 use crate::key::Key;
@@ -54,10 +55,15 @@ impl Server for Redis {
                 (rejected.filter(|id| !id.needs_recheck), flags)
             }
             LockRequest::Put => (None, "s"),
-            LockRequest::Job => (None, "r"),
+            LockRequest::Lease { will_wait, .. } => (None, if will_wait { "wr" } else { "r" }),
         };
-        let names = [Part::Value, Part::Lock].map(|part| self.names.of(key, part));
-        let call = script!("layout", "group", "lock"; grouped).call(&names).moving(expected_bytes);
+        let (script, parts) = match request {
+            LockRequest::Lease { part, .. } => {
+                (script!("layout", "group", "obstacle", "lease"; grouped), [part, Part::Counter])
+            }
+            _ => (script!("layout", "group", "obstacle", "lock"; grouped), [Part::Value, Part::Lock]),
+        };
+        let call = script.call(&parts.map(|part| self.names.of(key, part))).moving(expected_bytes);
         let call = call.arg(name).arg(rejected.map_or(&[][..], |id| &id.header)).arg(flags);
         self.call(key.as_bytes(), call.into()).map(|answer| parse_attempt(answer?))
     }
@@ -69,25 +75,28 @@ impl Server for Redis {
         entry: Option<(&[u8], Ttls)>,
         writer: Writer,
     ) -> impl Future<Output = StoreResult<bool>> + Send + use<> {
-        let names = [Part::Value, Part::Backup, Part::Lock, Part::Fence].map(|part| self.names.of(key, part));
-        let writer = match writer {
-            Writer::Load { .. } => "load",
-            Writer::Refresh => "refresh",
-            Writer::Put => "put",
+        let add_arguments = |call: ScriptCall| {
+            let call = call.arg(token).arg(match writer {
+                Writer::Load { .. } => "load",
+                Writer::Refresh => "refresh",
+                Writer::Put => "put",
+            });
+            let Some((bytes, ttls)) = entry else { return call.arg("").arg("").arg(0).arg(0) };
+            let call = call.arg(&bytes[..TIMES_OFFSET]).arg(&bytes[FIXED_BYTES..]).moving(bytes.len());
+            let ttl = ttl_argument(ttls.value).cast_signed();
+            call.arg(if ttls.counts_from_lock { -ttl } else { ttl }).arg(millis(ttls.backup))
         };
-        let call = script!("layout", "clock", "group", "store"; grouped).call(&names).arg(token).arg(writer);
-        let call = match entry {
-            Some((bytes, ttls)) => {
-                let call = call.arg(&bytes[..TIMES_OFFSET]).arg(&bytes[FIXED_BYTES..]).moving(bytes.len());
-                call.arg(ttl_argument(ttls.value)).arg(millis(ttls.backup))
-            }
-            None => call.arg("").arg("").arg(0).arg(0),
+        let script = markable!("layout", "clock", "group", "store"; grouped);
+        let parts = [Part::Value, Part::Backup, Part::Lock, Part::Fence];
+        let operation = match writer {
+            Writer::Put => self.marking(script, key, &parts, add_arguments),
+            _ => add_arguments(script.plain.call(&self.names_of(key, &parts))).into(),
         };
-        self.call(key.as_bytes(), call.into())
+        self.call(key.as_bytes(), operation)
     }
 
-    fn release(&self, key: &Key, token: &str, cooldown: Duration) {
-        let call = script!("layout", "group", "release"; grouped).call(&[self.names.of(key, Part::Lock)]);
+    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) {
+        let call = script!("layout", "group", "release"; grouped).call(&[self.names.of(key, part)]);
         let released = self.call::<()>(key.as_bytes(), call.arg(token).arg(millis(cooldown)).into());
         self.tasks.spawn_drained(async { drop(released.await) });
     }
@@ -142,16 +151,21 @@ impl Redis {
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             rounds.tick().await;
-            for locks in self.held_locks.take_due().chunks(RENEWALS_AT_ONCE) {
-                // A silent node must not cost the locks on other nodes their renewal.
-                let _ = timeout(period, pipelined(join_all(locks.iter().map(|lock| self.renew(lock))))).await;
+            let mut due = self.held_locks.take_due();
+            while !due.is_empty() {
+                let locks = due.split_off(due.len().saturating_sub(RENEWALS_AT_ONCE));
+                let redis = Arc::clone(&self);
+                let renewals = async move { pipelined(join_all(locks.iter().map(|lock| redis.renew(lock)))).await };
+                // A silent node must not cost the locks on other nodes their renewal. In a task, a late answer still counts.
+                let _ = timeout(period, tokio::spawn(renewals)).await;
             }
         }
     }
 
     async fn renew(&self, lock: &Renewal) {
-        let call = script!("layout", "group", "renew"; grouped).call(&[self.names.of(&lock.key, Part::Lock)]);
+        let call = script!("layout", "group", "renew"; grouped).call(&[self.names.of(&lock.key, lock.part)]);
         let call = call.arg(&lock.token).arg(millis(lock.lease));
-        let _ = self.topology.send(lock.key.as_bytes(), call.into(), Priority::Urgent).await;
+        let answer = self.topology.send(lock.key.as_bytes(), call.into(), Priority::Urgent).await;
+        lock.conclude(answer.and_then(|answer| parse(answer.into_value())));
     }
 }

@@ -8,6 +8,7 @@ mod filters;
 mod fleet_mode;
 mod key_names;
 mod lock;
+mod marks;
 mod pubsub;
 mod queue;
 mod script;
@@ -15,6 +16,7 @@ mod ttl_hash;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::FromRedisValue;
@@ -40,6 +42,7 @@ pub(crate) struct Redis {
     /// Tells this cache's own messages from those of others: 16 hex digits.
     origin: String,
     held_locks: HeldLocks,
+    replica_lag: Duration,
     pub(super) waiters: Arc<Waiters>,
     pub(super) queue_signals: QueueSignals,
     /// Why the last subscription ended.
@@ -72,6 +75,7 @@ impl Redis {
             names,
             origin,
             held_locks: HeldLocks::new(tuning),
+            replica_lag: tuning.replica_lag,
             waiters: Arc::default(),
             queue_signals: QueueSignals::default(),
             subscription_problem: Mutex::default(),

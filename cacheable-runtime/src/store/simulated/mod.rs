@@ -40,6 +40,7 @@ pub(crate) struct Simulated {
     process: Process,
     timeout: Duration,
     held_locks: HeldLocks,
+    replica_lag: Duration,
     pub(super) waiters: Arc<Waiters>,
     /// Filters, queues and hashes, which are not simulated.
     pub(super) memory: MemoryStore,
@@ -53,8 +54,9 @@ impl Simulated {
             process: process.clone(),
             timeout: tuning.redis_timeout,
             held_locks: HeldLocks::new(tuning),
+            replica_lag: tuning.replica_lag,
             waiters: Arc::default(),
-            memory: MemoryStore::new(no_table, tuning, None),
+            memory: MemoryStore::new(no_table, tuning),
             tasks: tasks.clone(),
         });
         tasks.repeat(&store, |store| async move {
@@ -62,7 +64,9 @@ impl Simulated {
             // A hash map's order differs from run to run.
             renewals.sort_by(|one, other| (one.key.as_str(), one.lease).cmp(&(other.key.as_str(), other.lease)));
             for renewal in renewals {
-                drop(store.call(&renewal.key, move |server, key| server.renew(key, &renewal.token, renewal.lease)));
+                let (part, token, lease) = (renewal.part, renewal.token.clone(), renewal.lease);
+                let answer = store.call(&renewal.key, move |server, key| server.renew(key, part, &token, lease));
+                store.tasks.spawn_background(async move { renewal.conclude(answer.await) });
             }
             Some(store.held_locks.watchdog_interval())
         });
@@ -88,22 +92,44 @@ impl Simulated {
         async { reply.await.map_err(|_| StoreError::TimedOut)?.map_err(|_| StoreError::Unavailable)? }
     }
 
+    /// The same for a command that also marks the key.
+    fn call_marking<T: Send + 'static, Command: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static>(
+        &self,
+        key: &Key,
+        command: Command,
+    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+        let lag = self.replica_lag;
+        self.call(key, move |server, key| {
+            server.mark(key, lag);
+            command(server, key)
+        })
+    }
+
+    pub async fn mark(&self, key: &Key) -> StoreResult<()> {
+        if self.replica_lag.is_zero() { Ok(()) } else { self.call_marking(key, |_, _| ()).await }
+    }
+
+    pub async fn marks(&self, key: &Key) -> StoreResult<Vec<Duration>> {
+        self.call(key, |server, key| server.marks(key)).await
+    }
+
     pub fn remove(&self, key: &Key, removal: Removal) -> impl Future<Output = StoreResult<()>> + use<> {
-        self.call(key, move |server, key| server.remove(key, removal))
+        self.call_marking(key, move |server, key| server.remove(key, removal))
     }
 
     pub async fn raise_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<()> {
         let (writer, ttl) = (fence.writer.clone(), fence.ttl);
-        self.call(key, move |server, key| server.raise_fence(key, removal, &writer, ttl)).await
+        self.call_marking(key, move |server, key| server.raise_fence(key, removal, &writer, ttl)).await
     }
 
     pub async fn lower_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<bool> {
         let writer = fence.writer.clone();
-        self.call(key, move |server, key| server.lower_fence(key, removal, &writer)).await
+        self.call_marking(key, move |server, key| server.lower_fence(key, removal, &writer)).await
     }
 
     pub async fn change_ttl(&self, key: &Key, change: TtlChange) -> StoreResult<bool> {
-        self.call(key, move |server, key| server.change_ttl(key, change)).await
+        let lag = self.replica_lag;
+        self.call(key, move |server, key| server.change_ttl(key, change, lag)).await
     }
 
     pub async fn clear(&self, slots: &[u16]) -> Clearing {
@@ -214,13 +240,18 @@ impl Server for Simulated {
                 let rejected = rejected.filter(|id| !id.needs_recheck).map(|id| id.header.to_vec());
                 Some((rejected, will_wait, respects_cooldown))
             }
-            LockRequest::Put | LockRequest::Job => None,
+            LockRequest::Put | LockRequest::Lease { .. } => None,
         };
+        let part = request.part();
+        let lease_waits = if let LockRequest::Lease { will_wait, .. } = request { Some(will_wait) } else { None };
         self.call(key, move |server, key| {
-            let obstacle = load.and_then(|(rejected, will_wait, respects_cooldown)| {
-                server.obstacle_to_load(key, rejected.as_deref(), will_wait, respects_cooldown)
-            });
-            obstacle.unwrap_or_else(|| LockAttempt::Granted(server.grant(key, &name, lease)))
+            let obstacle = match load {
+                Some((rejected, will_wait, respects_cooldown)) => {
+                    server.obstacle_to_load(key, rejected.as_deref(), will_wait, respects_cooldown)
+                }
+                None => lease_waits.and_then(|will_wait| server.obstacle(key, part, will_wait, true)),
+            };
+            obstacle.unwrap_or_else(|| LockAttempt::Granted(server.grant(key, part, &name, lease)))
         })
     }
 
@@ -232,12 +263,16 @@ impl Server for Simulated {
         writer: Writer,
     ) -> impl Future<Output = StoreResult<bool>> + Send + use<> {
         let (token, entry) = (token.to_owned(), entry.map(|(bytes, ttls)| (bytes.to_vec(), ttls)));
-        self.call(key, move |server, key| server.store(key, &token, entry, writer))
+        let lag = if writer == Writer::Put { self.replica_lag } else { Duration::ZERO };
+        self.call(key, move |server, key| {
+            server.mark(key, lag);
+            server.store(key, &token, entry, writer)
+        })
     }
 
-    fn release(&self, key: &Key, token: &str, cooldown: Duration) {
+    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) {
         let (token, own_key) = (token.to_owned(), key.clone());
-        drop(self.process.send(self.slot(key).into(), move |server| server.release(&own_key, &token, cooldown)));
+        drop(self.process.send(self.slot(key).into(), move |server| server.release(&own_key, part, &token, cooldown)));
     }
 
     fn tag(

@@ -8,6 +8,8 @@ use crate::codec::{FIXED_BYTES, Header};
 use crate::key::Key;
 use crate::policy::Ttls;
 use crate::random::token;
+use crate::store::marks;
+use crate::store::remote::number_in;
 use crate::store::types::{LockAttempt, Part, Removal, TtlChange, Writer};
 use crate::time::millis;
 use crate::tuning::Mode;
@@ -30,6 +32,7 @@ pub(super) struct SimulatedServer {
     /// What the last command has published.
     pub messages: Vec<Message>,
     pub fleet_mode: Mode,
+    last_granted: u64,
     /// The bytes, and when they expire.
     items: HashMap<(Key, Part), (Vec<u8>, u64)>,
 }
@@ -57,12 +60,25 @@ impl SimulatedServer {
         self.now.saturating_add(millis(ttl))
     }
 
-    fn holds(&self, key: &Key, token: &str) -> bool {
-        self.get(key, Part::Lock).is_some_and(|holder| holder.starts_with(token.as_bytes()))
+    pub fn marks(&self, key: &Key) -> Vec<Duration> {
+        let ends = self.get(key, Part::Lag).into_iter().flat_map(|ends| ends.as_chunks().0);
+        ends.map(|end| Duration::from_millis(u64::from_be_bytes(*end).saturating_sub(self.now))).collect()
     }
 
-    fn is_awaited(&self, key: &Key) -> bool {
-        self.get(key, Part::Lock).is_some_and(|holder| holder.ends_with(&[IS_AWAITED]))
+    pub fn mark(&mut self, key: &Key, lag: Duration) {
+        if !lag.is_zero() {
+            let earlier = self.get(key, Part::Lag).map_or(&[][..], |ends| ends);
+            let kept = &earlier[earlier.len().saturating_sub((marks::KEPT - 1) * size_of::<u64>())..];
+            self.set(key, Part::Lag, [kept, &self.after(lag).to_be_bytes()].concat(), lag);
+        }
+    }
+
+    fn holds(&self, key: &Key, part: Part, token: &str) -> bool {
+        self.get(key, part).is_some_and(|holder| holder.starts_with(token.as_bytes()))
+    }
+
+    fn is_awaited(&self, key: &Key, part: Part) -> bool {
+        self.get(key, part).is_some_and(|holder| holder.ends_with(&[IS_AWAITED]))
     }
 
     /// The first half of `lock`. `None` if the lock is to be granted.
@@ -76,8 +92,18 @@ impl SimulatedServer {
         if let Some(entry) = self.get(key, Part::Value).filter(|entry| entry.get(..FIXED_BYTES) != rejected) {
             return Some(LockAttempt::Found(entry.clone()));
         }
+        self.obstacle(key, Part::Lock, will_wait, respects_cooldown)
+    }
+
+    pub fn obstacle(
+        &mut self,
+        key: &Key,
+        part: Part,
+        will_wait: bool,
+        respects_cooldown: bool,
+    ) -> Option<LockAttempt<String, Vec<u8>>> {
         let now = self.now;
-        let (holder, expiry) = self.item(key, Part::Lock)?;
+        let (holder, expiry) = self.item(key, part)?;
         let left = Duration::from_millis(*expiry - now);
         if holder == COOLING_DOWN {
             return respects_cooldown.then_some(LockAttempt::CoolingDown(left));
@@ -88,33 +114,40 @@ impl SimulatedServer {
         Some(LockAttempt::Held(left))
     }
 
-    pub fn grant(&mut self, key: &Key, name: &str, lease: Duration) -> String {
-        let token = format!("{name}{}", token());
-        self.set(key, Part::Lock, token.clone().into_bytes(), lease);
+    /// The token ends in the time in microseconds, which also rises within one millisecond.
+    pub fn grant(&mut self, key: &Key, part: Part, name: &str, lease: Duration) -> String {
+        self.last_granted = (self.last_granted + 1).max(self.now * 1000);
+        let token = format!("{name}{:016}", self.last_granted);
+        self.set(key, part, token.clone().into_bytes(), lease);
         token
     }
 
-    pub fn renew(&mut self, key: &Key, token: &str, lease: Duration) {
-        let (holds, renewed) = (self.holds(key, token), self.after(lease));
-        if let Some((_, expiry)) = self.item(key, Part::Lock).filter(|_| holds) {
+    pub fn renew(&mut self, key: &Key, part: Part, token: &str, lease: Duration) -> bool {
+        let (holds, renewed) = (self.holds(key, part, token), self.after(lease));
+        if let Some((_, expiry)) = self.item(key, part).filter(|_| holds) {
             *expiry = renewed;
         }
+        holds
     }
 
     pub fn store(&mut self, key: &Key, token: &str, entry: Option<(Vec<u8>, Ttls)>, writer: Writer) -> bool {
-        let holds_lock = self.holds(key, token);
+        let holds_lock = self.holds(key, Part::Lock, token);
         if writer == Writer::Put || (writer == Writer::Refresh && holds_lock) {
             self.messages.push(Message::Removed(key.clone(), Removal::Evict));
         } else if !holds_lock {
             return false;
-        } else if self.is_awaited(key) {
+        } else if self.is_awaited(key, Part::Lock) {
             self.messages.push(Message::Unlocked(key.clone()));
         }
         self.unlink(key, Removal::Evict.parts());
         let is_accepted = holds_lock && self.get(key, Part::Fence).is_none();
-        if let Some((bytes, ttls)) = entry.filter(|_| is_accepted)
+        if let Some((bytes, mut ttls)) = entry.filter(|_| is_accepted)
             && let Some((header, payload)) = Header::decode(&bytes)
         {
+            if ttls.counts_from_lock {
+                let held_for = self.now.saturating_sub(number_in(token) / 1000);
+                ttls.value = ttls.value.saturating_sub(Duration::from_millis(held_for));
+            }
             let bytes = Header { written_at: self.now, expires_at: self.after(ttls.value), ..header }.encode(payload);
             if !ttls.backup.is_zero() {
                 self.set(key, Part::Backup, bytes.clone(), ttls.value.saturating_add(ttls.backup));
@@ -124,12 +157,12 @@ impl SimulatedServer {
         is_accepted
     }
 
-    pub fn release(&mut self, key: &Key, token: &str, cooldown: Duration) {
-        if self.holds(key, token) {
-            if self.is_awaited(key) {
+    pub fn release(&mut self, key: &Key, part: Part, token: &str, cooldown: Duration) {
+        if self.holds(key, part, token) {
+            if self.is_awaited(key, part) {
                 self.messages.push(Message::Unlocked(key.clone()));
             }
-            self.set(key, Part::Lock, COOLING_DOWN.to_vec(), cooldown);
+            self.set(key, part, COOLING_DOWN.to_vec(), cooldown);
         }
     }
 
@@ -182,7 +215,7 @@ impl SimulatedServer {
         true
     }
 
-    pub fn change_ttl(&mut self, key: &Key, change: TtlChange) -> bool {
+    pub fn change_ttl(&mut self, key: &Key, change: TtlChange, lag: Duration) -> bool {
         let Some((header, payload)) = self.get(key, Part::Value).and_then(|entry| Header::decode(entry)) else {
             return false;
         };
@@ -194,7 +227,7 @@ impl SimulatedServer {
             }
             TtlChange::Extend { ttl, max_age } => {
                 let extended = self.after(ttl).min(header.written_at.saturating_add(millis(max_age)));
-                if header.is_absent || extended <= old {
+                if header.is_absent || extended <= old || header.ttl() <= lag {
                     return false;
                 }
                 extended
@@ -208,7 +241,7 @@ impl SimulatedServer {
     }
 
     pub fn clear(&mut self) {
-        self.items.clear();
+        self.items.retain(|(_, part), _| matches!(part, Part::Lag | Part::Lease | Part::Counter));
         self.messages.push(Message::Cleared);
     }
 }

@@ -52,6 +52,8 @@ struct Sent {
     requests: usize,
     request_bytes: usize,
     large_read_bytes: usize,
+    #[cfg(feature = "metrics")]
+    left_at: Instant,
     deadline: Instant,
     /// How many pipelines had been answered, and how many bytes had flowed, when it left.
     answered_before: u64,
@@ -139,12 +141,15 @@ impl<'a> Dispatcher<'a> {
         let packed = self.packer.pack(requests);
         let request_bytes = packed.commands.cmd_iter().map(command_bytes).sum();
         let unanswered = request_bytes + self.in_flight.iter().map(|sent| sent.request_bytes).sum::<usize>();
+        let now = Instant::now();
         self.in_flight.push_back(Sent {
             pipeline: InFlightPipeline::new(packed, self.connection.clone()),
             requests: count,
             request_bytes,
             large_read_bytes,
-            deadline: Instant::now() + self.timeout + time_to_move(SEND_BUFFER.min(unanswered) as u64),
+            #[cfg(feature = "metrics")]
+            left_at: now,
+            deadline: now + self.timeout + time_to_move(SEND_BUFFER.min(unanswered) as u64),
             answered_before: self.answered,
             flowed_before: self.flow.bytes(),
             flowed_at_extension: None,
@@ -158,6 +163,8 @@ impl<'a> Dispatcher<'a> {
         }
         if let Some(sent) = self.in_flight.pop_front_if(|sent| sent.pipeline.is_answered()) {
             self.answered += 1;
+            #[cfg(feature = "metrics")]
+            metrics::histogram!("cacheable_redis_seconds").record(sent.left_at.elapsed());
             return Poll::Ready(Event::Answered(sent.pipeline));
         }
         while self.timer.as_mut().poll(context).is_ready() {

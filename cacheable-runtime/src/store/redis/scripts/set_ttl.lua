@@ -1,6 +1,7 @@
 -- Gives an entry `ttl` more milliseconds, or no expiry for 0. The backup still outlives it by as much.
--- With `max_age`, it only extends a value's TTL, and not past that age.
-local function set_ttl(entry, backup, ttl, max_age)
+-- With `max_age`, it only extends a value's TTL, and not past that age. A value that was to live for no longer
+-- than `lag` may have come from a replica that was behind, so it is not extended.
+local function set_ttl(entry, backup, ttl, max_age, lag)
   local header = redis.pcall('GETRANGE', entry, 0, HEADER - 1)
   if type(header) ~= 'string' or #header < HEADER or header:byte(1) ~= 1 then
     return 0
@@ -9,7 +10,7 @@ local function set_ttl(entry, backup, ttl, max_age)
   local written, expiry = struct.unpack('>I6I6', header, TIMES + 1)
   if max_age > 0 then
     ttl = math.min(ttl, written + max_age - time)
-    if header:byte(3) == 1 or expiry == 0 or ttl <= 0 or time + ttl <= expiry then
+    if header:byte(3) == 1 or expiry == 0 or ttl <= 0 or time + ttl <= expiry or expiry - written <= lag then
       return 0
     end
   end
@@ -33,7 +34,7 @@ end
 
 local answers = {}
 for call = 1, CALLS do
-  local ttl, max_age = arguments(call)
-  answers[call] = set_ttl(key(1, call), key(2, call), tonumber(ttl), tonumber(max_age))
+  local ttl, max_age, lag = arguments(call)
+  answers[call] = set_ttl(key(1, call), key(2, call), tonumber(ttl), tonumber(max_age), tonumber(lag))
 end
 return answers

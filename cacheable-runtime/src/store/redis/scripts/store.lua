@@ -34,7 +34,12 @@ end
 
 local written = now()
 for call = 1, CALLS do
-  local _, _, head, tail, ttl, fallback = arguments(call)
+  local token, _, head, tail, ttl, fallback = arguments(call)
+  -- A negative TTL counts from when the lock was granted. The token ends in that time, in microseconds.
+  if ttl:sub(1, 1) == '-' then
+    local left = math.min(tonumber(token:sub(17, TOKEN - 3)) - written, 0) - ttl
+    head, ttl = left > 0 and head or '', string.format('%.0f', left)
+  end
   if answers[call] == 1 and head ~= '' and freed_by[key(3, call)] == call then
     local value = head .. struct.pack('>I6I6', written, ttl == '0' and 0 or written + ttl) .. tail
     set(key(1, call), value, ttl)

@@ -1,0 +1,75 @@
+//! Spans, and `log_keys`.
+
+use std::sync::Arc;
+
+use cacheable_runtime::{cacheable, deferred, key};
+use tracing::instrument::WithSubscriber;
+use tracing_subscriber::fmt::format::FmtSpan;
+
+use crate::app::*;
+use crate::local::until_local;
+use crate::stage::Stage;
+
+run_on!([Memory, Single]: each_call_and_eviction_has_a_span_with_its_outcome, keys_can_be_kept_out_of_logs_and_spans);
+
+/// A line for each event, and for each span when it closes.
+async fn trace_of(work: impl Future<Output = ()>) -> String {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_span_events(FmtSpan::CLOSE);
+    work.with_subscriber(subscriber.with_writer(Arc::new(log.reopen().unwrap())).finish()).await;
+    std::fs::read_to_string(log.path()).unwrap()
+}
+
+async fn each_call_and_eviction_has_a_span_with_its_outcome(stage: Stage) {
+    let app = stage.app().await;
+    let trace = trace_of(async {
+        find(&app, 1).await.unwrap();
+        find(&app, 1).await.unwrap();
+        until_local(&app, 2).await;
+        deferred(find(&app, 3)).await.unwrap();
+        update(&app, 4, 2).await;
+        save(&app, 5, 2).await.unwrap();
+        app.cache.evict_tag("users").await.unwrap();
+    })
+    .await;
+    let store = if stage.is_in_memory() { "memory" } else { "redis" };
+    for (span, key, outcome, tier) in [
+        ("call", "user:1", "miss", "body"),
+        ("call", "user:1", "hit", store),
+        ("call", "user:2", "hit", "memory"),
+        ("call", "user:3", "bypass", "body"),
+        ("evict", "user:4", "delivered", store),
+        ("put", "user:5", "stored", store),
+        ("evict", "users", "delivered", store),
+    ] {
+        let (name, fields) = (format!("cache.{span}{{"), format!("key={key} outcome={outcome:?} tier={tier:?}}}"));
+        assert!(trace.lines().any(|line| line.contains(&name) && line.contains(&fields)), "{fields} in {trace}");
+    }
+    assert!(trace.contains("}:cache.load{") && app.cache.stats().evictions == 2, "{trace}");
+}
+
+#[cacheable(key = "mail:<address>", cache = app.cache)]
+async fn as_text(app: &App, address: &str) -> String {
+    address.to_owned()
+}
+
+#[cacheable(key = "mail:<address>", cache = app.cache)]
+async fn as_length(app: &App, address: &str) -> usize {
+    address.len()
+}
+
+async fn keys_can_be_kept_out_of_logs_and_spans(stage: Stage) {
+    for log_keys in [true, false] {
+        let (app, address) = (stage.app_with(|builder| builder.log_keys(log_keys)).await, "ada@example.com");
+        let trace = trace_of(async {
+            as_text(&app, address).await;
+            as_text(&app, address).await;
+            as_length(&app, address).await;
+            app.cache.entry(key!("mail:<address>"), &Default::default()).put(Some(1)).await;
+            app.cache.evict(key!("mail:<address>")).await.unwrap();
+        })
+        .await;
+        assert!(trace.contains("could not be read") && trace.contains("cache.evict"), "{trace}");
+        assert_eq!(trace.contains(address), log_keys, "{trace}");
+    }
+}
