@@ -79,6 +79,7 @@ impl Loaded {
 
 impl EntrySpec {
     /// `None`, with a warning, if the call cannot be cached.
+    #[inline]
     pub fn new(
         declared: Declared<'_>,
         namespace: Option<&Namespace>,
@@ -86,33 +87,36 @@ impl EntrySpec {
         tuning: &Tuning,
     ) -> Option<Self> {
         let Declared { key, tags, policy, value_type, can_be_absent } = declared;
-        let key = qualify(namespace, key.clone());
-        if key.is_broken() || tags.iter().any(Key::is_broken) {
+        if key.is_broken() || tags.iter().any(Key::is_broken) || namespace.is_some_and(Namespace::is_broken) {
             let reason = "an argument's Display or Serialize failed, or it is too deep";
-            function.warn_once(Warning::BrokenKey, &key, &reason);
+            function.warn_once(Warning::BrokenKey, key, &reason);
             return None;
         }
         let Some(all_tags) = tags_of_entry(namespace, tags) else {
-            function.count_unstorable(&key, &"a list gives it over 255 tags");
+            function.count_unstorable(key, &"a list gives it over 255 tags");
             return None;
         };
-        let entry_type = EntryType::new(value_type.id, policy.version, tags);
-        let policy = function.overrides.apply(*policy);
-        Some(Self {
-            key,
+        let mut spec = Self {
+            key: key.clone(),
             tags: all_tags,
-            policy,
+            policy: *policy,
             value_type,
-            entry_type: if namespace.is_some() { entry_type.in_namespace() } else { entry_type },
+            entry_type: EntryType::new(value_type.id, policy.version, tags),
             instance: policy.instance.and_then(|path| function.instance(path)),
             codec: tuning.codec,
             envelope: tuning.envelope.clone(),
             outage_ttl: policy.outage_ttl.unwrap_or(tuning.outage_ttl),
             size: function.entry_size,
-            default_ttl: policy.ttl.unwrap_or(tuning.default_ttl),
+            default_ttl: function.overrides.ttl.or(policy.ttl).unwrap_or(tuning.default_ttl),
             is_ttl_overridden: function.overrides.ttl.is_some(),
             can_be_absent,
-        })
+        };
+        function.overrides.apply(&mut spec.policy);
+        if namespace.is_some() {
+            spec.key = qualify(namespace, key.clone());
+            spec.entry_type = spec.entry_type.in_namespace();
+        }
+        Some(spec)
     }
 
     /// Draws the entry's TTLs. `None` if the options say not to store the value, and an error if it cannot be stored.

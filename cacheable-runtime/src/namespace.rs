@@ -30,6 +30,11 @@ impl Namespace {
         names.iter().fold(None, |outer: Option<Arc<Self>>, name| Some(Self::new(outer.as_deref(), name)))
     }
 
+    /// Its name's `Display` failed.
+    pub fn is_broken(&self) -> bool {
+        self.prefix.is_broken()
+    }
+
     pub fn names(&self) -> &[String] {
         &self.names
     }
@@ -56,6 +61,7 @@ pub(crate) fn plain_name(qualified: &str) -> &str {
 }
 
 /// All tags of an entry as the store knows them, each once. `None` if there are too many.
+#[inline]
 pub(crate) fn tags_of_entry(namespace: Option<&Namespace>, declared: &[Key]) -> Option<Vec<Key>> {
     let tags = distinct_tags(declared)?;
     let Some(Namespace { tags: hidden, .. }) = namespace else { return Some(tags) };

@@ -62,9 +62,13 @@ impl Overrides {
         }
     }
 
-    pub(crate) fn apply(&self, policy: Policy) -> Policy {
-        let policy = self.ttl.map_or(policy, |ttl| policy.ttl(ttl));
-        let policy = self.null_ttl.map_or(policy, |null_ttl| policy.null_ttl(null_ttl));
-        self.fallback.map_or(policy, |fallback| policy.fallback(fallback))
+    #[inline]
+    pub(crate) fn apply(&self, policy: &mut Policy) {
+        if let Some(null_ttl) = self.null_ttl {
+            *policy = policy.null_ttl(null_ttl);
+        }
+        if let Some(fallback) = self.fallback {
+            policy.fallback = fallback;
+        }
     }
 }

@@ -106,6 +106,7 @@ impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
     }
 
     /// It comes after the other rules.
+    #[allow(clippy::type_complexity, reason = "an alias cannot hold the closure")]
     pub fn fallback_if<F: FallibleForm, Test: Fn(&F::Error) -> bool>(
         self,
         _: Shape<F>,

@@ -17,6 +17,11 @@ pub(crate) enum Tier {
     Body,
 }
 
+#[inline(always)]
+pub(crate) fn may_be_wanted() -> bool {
+    STATIC_MAX_LEVEL >= LevelFilter::DEBUG && LevelFilter::current() >= LevelFilter::DEBUG
+}
+
 /// False if no subscriber wants the spans of [`local_hit`]. It costs one read.
 #[inline(always)]
 pub(crate) fn may_want_local_hits() -> bool {
@@ -33,7 +38,6 @@ pub(crate) fn shown(logs_keys: bool, text: &dyn Display) -> &dyn Display {
     if logs_keys { text } else { &"(hidden)" }
 }
 
-#[inline]
 pub(crate) fn call(function: &str, key: &dyn Display) -> Span {
     debug_span!("cache.call", function, %key, outcome = Empty, tier = Empty)
 }

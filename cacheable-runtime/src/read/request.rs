@@ -83,17 +83,11 @@ impl Request {
         let context = Context::current();
         let inner = &cache.inner;
         let function = inner.functions.of(site);
-        let spec = EntrySpec::new(declared, cache.own_namespace(), function, &inner.tuning)?;
-        let span = trace::call(function.name, function.shown(&spec.key));
-        let purpose = purpose.in_context(&context, inner.caches(function));
-        let Some(purpose) = purpose.filter(|_| !context.skips_cache(&cache, &spec.key, declared.tags)) else {
-            trace::conclude(&span, "bypass", Tier::Body);
-            return None;
-        };
-        Some(Box::new(Self {
-            spec,
+        let is_caching = inner.caches(function);
+        let mut request = Box::new(Self {
+            spec: EntrySpec::new(declared, cache.own_namespace(), function, &inner.tuning)?,
             purpose,
-            span,
+            span: Span::none(),
             began: inner.near.sequence.current(),
             began_at: inner.local.now(),
             can_shed: false,
@@ -102,7 +96,18 @@ impl Request {
             cache,
             site,
             context,
-        }))
+        });
+        if trace::may_be_wanted() {
+            request.span = trace::call(request.function().name, request.function().shown(&request.spec.key));
+        }
+        let Self { context, cache, spec, span, .. } = &*request;
+        let purpose = purpose.in_context(context, is_caching);
+        let Some(purpose) = purpose.filter(|_| !context.skips_cache(cache, &spec.key, declared.tags)) else {
+            trace::conclude(span, "bypass", Tier::Body);
+            return None;
+        };
+        request.purpose = purpose;
+        Some(request)
     }
 
     pub fn inner(&self) -> &Inner {
@@ -132,6 +137,14 @@ impl Request {
         if let Some(kind) = kind {
             function.count(kind);
         }
+        if !self.span.is_disabled() {
+            self.trace_hit(kind);
+        }
+        self.inner().sampler.saw_hit(|| &self.spec.key);
+        self.inner().hot_keys.saw_hit(&self.spec.key, self.spec.policy.hot_ttl);
+    }
+
+    fn trace_hit(&self, kind: Option<Count>) {
         let (outcome, tier) = match kind {
             Some(Count::Local) => ("hit", Tier::Memory),
             Some(Count::Shared) => ("hit", Tier::OtherLoad),
@@ -139,8 +152,6 @@ impl Request {
             _ => ("hit", self.inner().store.tier()),
         };
         trace::conclude(&self.span, outcome, tier);
-        self.inner().sampler.saw_hit(|| &self.spec.key);
-        self.inner().hot_keys.saw_hit(&self.spec.key, self.spec.policy.hot_ttl);
     }
 
     pub(super) fn count_miss(&self, kind: Count) {

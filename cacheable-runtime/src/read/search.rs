@@ -78,6 +78,10 @@ impl Search {
         if search.request.purpose.ignores_entry() {
             return Lookup::Miss(search);
         }
+        // A replica that is behind would make a right entry look wrong.
+        if search.request.purpose == Purpose::Audit && !Box::pin(search.lag_left()).await.is_zero() {
+            search.request.purpose = Purpose::Call;
+        }
         let found = loop {
             match search.read_entry().await {
                 Ok(found) => break found,
@@ -90,8 +94,7 @@ impl Search {
                 Lookup::Nothing
             }
             None => Lookup::Miss(search),
-            // A replica that is behind would make a right entry look wrong.
-            Some(found) if search.request.purpose == Purpose::Audit && Box::pin(search.lag_left()).await.is_zero() => {
+            Some(found) if search.request.purpose == Purpose::Audit => {
                 Lookup::Audit(Self { stale: Some(Stale::Audited(found.value, found.id)), ..search })
             }
             Some(found) => Lookup::Hit(search.count_hit(found)),
