@@ -22,7 +22,7 @@ run_on!([Memory, Single]:
     a_setting_turns_one_function_off,
 );
 run_on!([Single, Cluster, Sentinel]: the_fleet_follows_the_mode_in_redis);
-run_on!([Single]: a_setting_overrides_one_functions_ttls);
+run_on!([Single]: a_setting_overrides_one_functions_ttls, a_process_that_only_evicts_takes_no_turn);
 
 #[cacheable(key = "arc:<id>", local = "1h", cache = app.cache)]
 pub async fn shared(app: &App, id: u64) -> Arc<Option<u32>> {
@@ -118,7 +118,24 @@ async fn an_eviction_overtakes_a_refresh(stage: Stage) {
     assert_eq!(find(&other, 1).await, Ok(Some(2)));
     drop(hold);
     assert_eq!(refresh.await.unwrap(), Ok(Some(1)));
-    assert_eq!((find(&app, 1).await, app.loads()), (Ok(Some(2)), 2));
+    assert_eq!(find(&app, 1).await, Ok(Some(2)));
+
+    // A second refresh takes the lock, and is cancelled.
+    app.update(1, 3);
+    let (hold, first) = app.held(async |app| app.cache.refreshing(find(&app, 1)).await).await;
+    let (_hold, second) = other.held(async |app| app.cache.refreshing(find(&app, 1)).await).await;
+    second.abort();
+    drop(hold);
+    assert_all(vec![first.await.unwrap(), find(&app, 1).await], Some(3));
+}
+
+async fn a_process_that_only_evicts_takes_no_turn(stage: Stage) {
+    let (off, on) = (stage.app_with(|builder| builder.mode(Mode::EvictOnly)).await, stage.app().await);
+    for app in [&off, &on] {
+        app.loader(async |app, id| find(&app, id).await).reload_every(60 * MINUTE, async || [1]);
+        find(app, 2).await.unwrap();
+    }
+    until("the round has run", async || stage.keys("t:{user:1}").len() == 1).await;
 }
 
 async fn a_setting_turns_one_function_off(stage: Stage) {

@@ -164,6 +164,9 @@ async fn reloads_and_transactions_keep_the_namespace(stage: Stage) {
     assert_eq!(tenant.scope(async { [in_background(1).await, in_queue(1).await.unwrap()] }).await, ["old"; 2]);
     until("both are reloaded", async || holds("whose:1", "b:c").await && holds("queued:1", "b:c").await).await;
 
+    tenant.loader("names", in_queue).unwrap().serve_queue();
+    assert_eq!(stage.logged("must be made outside any namespace"), 1);
+
     tenant.deferred(forget(1)).await;
     assert!(!holds("whose:1", "b:c").await);
     tenant.loader("scheduled", in_queue).unwrap().reload_every(MINUTE, async || [2]);

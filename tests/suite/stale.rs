@@ -70,6 +70,10 @@ async fn an_error_that_may_not_be_hidden_is_returned_and_ends_the_backup(stage: 
     app.cache.expire("user:1").await.unwrap();
     assert_eq!(choosy(&app, 1, "Other".into()).await, Err(Rc::new("Down".into())));
     assert_eq!(backed_up(&app, 1).await, Err(Failure::Down));
+
+    save(&app, 1, 3).await.unwrap();
+    assert!(app.cache.refreshing(choosy(&app, 1, "Other".into())).await.is_err());
+    assert_eq!(backed_up(&app, 1).await, Err(Failure::Down));
 }
 
 async fn a_batch_asks_fallback_if_too(stage: Stage) {

@@ -75,10 +75,11 @@ impl Filters {
 
     /// Starts a task for each filter that rebuilds itself from a source.
     pub fn start_rebuilds(&self, tuning: &Tuning, tasks: &Tasks) {
-        let (poll_interval, max_silence) = (tuning.filter_poll_interval(), tuning.max_hold);
         for filter in self.known.values().filter(|filter| filter.spec.source.is_some()) {
-            tasks.repeat_at_home(filter, move |filter| async move {
-                Some(filter.rebuild_if_due(poll_interval, max_silence).await)
+            let tuning = Arc::new(tuning.clone());
+            tasks.repeat_at_home(filter, move |filter| {
+                let tuning = Arc::clone(&tuning);
+                async move { Some(filter.rebuild_if_due(&tuning).await) }
             });
         }
     }
@@ -197,8 +198,8 @@ impl LiveFilter {
     }
 
     /// One process at a time does this. Says when to look again.
-    async fn rebuild_if_due(&self, poll_interval: Duration, max_silence: Duration) -> Duration {
-        let pause = poll_interval.min(self.rebuild_interval() / 4);
+    async fn rebuild_if_due(&self, tuning: &Tuning) -> Duration {
+        let pause = tuning.filter_poll_interval().min(self.rebuild_interval() / 4);
         if let Some(source) = &self.spec.source
             && self.is_due().await
             && let Ok(Job::Leader(lease)) = self.store.try_lead(&format!("filter:{}", self.name())).await
@@ -206,7 +207,7 @@ impl LiveFilter {
             && self.is_due().await
         {
             let rebuild = async {
-                let rebuilt = lease.guard(self.rebuild(|| with_timeout(source(), max_silence))).await;
+                let rebuilt = lease.guard(self.rebuild(|| with_timeout(source(), tuning.max_hold))).await;
                 rebuilt.unwrap_or_else(|| Err(self.failed("this process lost the lock")))
             };
             match AssertUnwindSafe(rebuild).catch_unwind().await {
@@ -214,6 +215,7 @@ impl LiveFilter {
                     tracing::info!(filter = self.name(), members, "the filter was rebuilt");
                     return pause;
                 }
+                Ok(Err(_)) if !tuning.logs_keys => tracing::warn!(filter = self.name(), "a filter's rebuild failed"),
                 Ok(Err(error)) => tracing::warn!(error = &error as &dyn std::error::Error, "a filter's rebuild failed"),
                 Err(_) => tracing::error!(filter = self.name(), "the filter's source panicked"),
             }

@@ -114,7 +114,8 @@ impl Cache {
     }
 
     /// Makes the reads inside the future run their bodies and store the results, even where an entry is fresh. If a body
-    /// fails, its caller gets the error and the old entry stays.
+    /// fails, its caller gets the error, and the old entry stays unless `fallback_if` rejects that error. If the result cannot
+    /// be stored, the key is evicted.
     ///
     /// It holds for every cache that the future uses, and it does not reach spawned tasks.
     pub fn refreshing<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {

@@ -26,7 +26,8 @@ use crate::turns::Turn;
 ///
 /// **A failover can give it to a second holder.** Redis copies writes to its replicas later, so a new primary may not have
 /// the lock. A restart without persistence, a flush and an eviction by `maxmemory` lose it too. The first holder is told at
-/// its next renewal, within half a lease, and both hold it until then. Where that would do harm, let the resource that
+/// its next renewal, within half a lease, and both hold it until then. A holder that still reaches a deposed primary is not
+/// told for as long as that lasts. Where that would do harm, let the resource that
 /// you protect check the [`fencing_token`](Self::fencing_token).
 #[must_use = "the lock is freed when the guard is dropped"]
 pub struct LockGuard {

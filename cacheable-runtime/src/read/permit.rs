@@ -203,14 +203,18 @@ impl Load {
                 return;
             }
             // A result that was built from a backup leaves this entry's own backup alone.
-            let current_at = match self.permit.owned.lock.take().filter(|_| !loaded.is_from_backup) {
+            let stored_at = match self.permit.owned.lock.take().filter(|_| !loaded.is_from_backup) {
                 Some(lock) => self.store(lock, &loaded, &value).await,
-                None => self.began,
+                None => None,
             };
             let request = &self.permit.search.request;
-            if request.purpose == Purpose::Force {
-                request.inner().near.invalidate(&request.spec.key, Removal::Evict);
+            match stored_at {
+                _ if request.purpose != Purpose::Force => {}
+                Some(_) => request.inner().near.invalidate(&request.spec.key, Removal::Evict),
+                // The caller has asked for the old entry to go. If this fails too, it is replayed.
+                None => drop(request.inner().invalidator.deliver(vec![self.eviction()]).await),
             }
+            let current_at = stored_at.unwrap_or(self.began);
             let recent_until = match loaded.lag_left {
                 Duration::ZERO => self.began_at + self.spec().outage_ttl - CoarseInstant::LAG,
                 _ => CoarseInstant::PAST,
@@ -221,8 +225,8 @@ impl Load {
         })
     }
 
-    /// Gives the latest point at which the value is known to have been current.
-    async fn store(&self, lock: Lock, loaded: &Loaded, value: &Stored) -> SeqNo {
+    /// Gives the latest point at which the value is known to have been current, or `None` if the store refused it.
+    async fn store(&self, lock: Lock, loaded: &Loaded, value: &Stored) -> Option<SeqNo> {
         let search = &self.permit.search;
         let (inner, spec) = (search.request.inner(), self.spec());
         let sent = inner.near.sequence.next();
@@ -231,13 +235,13 @@ impl Load {
             Purpose::Force => Writer::Refresh,
             _ => Writer::Load { began_at: self.began_at },
         };
-        let Ok(saved) = lock.store(spec, loaded, writer).await else { return self.began };
+        let saved = lock.store(spec, loaded, writer).await.ok()?;
         if let Some(reason) = saved.refusal {
             search.request.function().count_unstorable(&spec.key, &reason);
         }
         // A value from a replica that was behind must not reach a call that begins after the replica has caught up.
         if !saved.is_accepted || search.route != Route::Normal || !loaded.lag_left.is_zero() {
-            return self.began;
+            return saved.is_accepted.then_some(self.began);
         }
         if let Some(ttls) = saved.ttls {
             let expires_at = sent_at + ttls.value - CoarseInstant::LAG;
@@ -245,7 +249,7 @@ impl Load {
         }
         // No eviction reached the store between the lock and now. But this process may have evicted a tag that the
         // store has not confirmed yet.
-        if search.local_tags.are_alive() { sent } else { self.began }
+        Some(if search.local_tags.are_alive() { sent } else { self.began })
     }
 
     /// The body has failed. Gives the stale value, if there is one to answer with.
@@ -258,15 +262,23 @@ impl Load {
     /// since the error may not be `Send`.
     pub fn discard_stale(&mut self) {
         let search = &mut self.permit.search;
-        if search.stale.take().is_some() {
-            let eviction = Invalidation::Remove(Removal::Evict, search.request.spec.key.clone());
-            search.request.inner().invalidator.deliver_unawaited(eviction);
+        let purpose = search.request.purpose;
+        // Those calls pass over an entry that is there.
+        if search.stale.take().is_some() || purpose.ignores_entry() || purpose == Purpose::Refresh {
+            self.permit.search.request.inner().invalidator.deliver_unawaited(self.eviction());
         }
+    }
+
+    fn eviction(&self) -> Invalidation {
+        Invalidation::Remove(Removal::Evict, self.spec().key.clone())
     }
 
     /// The body's result can be neither stored nor shared.
     pub fn refuse(&mut self, reason: &dyn std::fmt::Display) {
         self.permit.search.request.function().count_unstorable(&self.spec().key, reason);
+        if self.permit.search.request.purpose == Purpose::Force {
+            self.discard_stale();
+        }
         self.give_up();
     }
 

@@ -17,6 +17,7 @@ use crate::context::{Context, LoaderCall};
 use crate::error::Error;
 use crate::inner::Cache;
 use crate::key::check_name;
+use crate::trace;
 use crate::tuning::Mode;
 
 type Load<A> = Arc<dyn Fn(A) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
@@ -132,6 +133,7 @@ impl<A> Runner<A> {
     async fn call_and_log(&self, cache: &Cache, argument: A, fresh: IfFresh) {
         let call = tokio::time::timeout(cache.inner.tuning.max_hold, self.call(cache, argument, fresh));
         if let Err(error) = call.await.unwrap_or_else(|_| Err("it took longer than `max_hold`".to_owned())) {
+            let error = trace::shown(cache.inner.tuning.logs_keys, &error).to_string();
             tracing::warn!(loader = &*self.name, ?error, "a reload failed");
         }
     }

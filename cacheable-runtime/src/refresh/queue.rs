@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::{IfFresh, Loader, Runner};
 use crate::inner::{Cache, Inner};
+use crate::tuning::Mode;
 use crate::{queued, trace};
 
 /// A blocking read would need a connection of its own, so workers poll.
@@ -18,7 +19,12 @@ impl<A: DeserializeOwned + Send + 'static> Loader<A> {
     ///
     /// Each posted reload goes to one worker. If that one has not finished it after a lease, another
     /// takes it over. One worker serves all namespaces: each reload runs in the one that posted it.
+    ///
+    /// A loader that was made in a namespace would get other tenants' reloads, so it logs an error and serves none.
     pub fn serve_queue(&self) {
+        if self.cache.namespace.is_some() {
+            return tracing::error!(loader = &*self.runner.name, "a queue's loader must be made outside any namespace");
+        }
         let runner = self.runner.clone();
         self.cache.inner.tasks.repeat_at_home(&self.cache.inner, move |inner| {
             let runner = runner.clone();
@@ -36,6 +42,10 @@ impl<A: DeserializeOwned + Send + 'static> Loader<A> {
 impl<A: DeserializeOwned> Runner<A> {
     /// Handles one round of messages, and says how many there were.
     async fn handle_round(&self, inner: &Arc<Inner>) -> usize {
+        // The reloads are left to processes that can store them.
+        if inner.switch.mode() == Mode::EvictOnly {
+            return 0;
+        }
         let taken =
             inner.store.take_reloads(&self.name, self.concurrency, inner.tuning.queue_visibility_timeout()).await;
         let handle = taken.unwrap_or_default().into_iter().map(|reload| async move {

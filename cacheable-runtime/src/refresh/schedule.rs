@@ -12,6 +12,7 @@ use super::{IfFresh, Loader};
 use crate::inner::Cache;
 use crate::policy::LONGEST;
 use crate::store::Job;
+use crate::tuning::Mode;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -33,6 +34,10 @@ impl<A: Send + 'static> Loader<A> {
             let (job, runner, arguments) = (Arc::clone(&job), runner.clone(), Arc::clone(&arguments));
             let cache = Cache { inner: Arc::clone(&inner), namespace: namespace.clone() };
             async move {
+                // The round is left to a process that can store it.
+                if inner.switch.mode() == Mode::EvictOnly {
+                    return Some(inner.tuning.job_poll_interval());
+                }
                 let started = Instant::now();
                 let lease =
                     match inner.store.try_lead(&job).await.unwrap_or(Job::AskAgainIn(inner.tuning.job_poll_interval()))

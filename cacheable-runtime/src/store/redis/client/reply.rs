@@ -17,7 +17,8 @@ pub(super) fn parse_error(error: &ServerError) -> StoreError {
         },
         "TRYAGAIN" => StoreError::Moving,
         "CLUSTERDOWN" => StoreError::Unavailable,
-        code => StoreError::Refused(format!("{code} {details}")),
+        // Redis quotes the arguments of an unknown command, which hold keys and values.
+        code => StoreError::Refused(format!("{code} {}", details.split(", with args").next().unwrap_or_default())),
     }
 }
 
