@@ -43,6 +43,9 @@ pub struct Connection {
     /// The cache's prefix [default: cache]
     #[arg(long, global = true)]
     pub prefix: Option<String>,
+    /// The PostgreSQL primary, for `follow` and `doctor`
+    #[arg(long, global = true, value_name = "URL")]
+    pub follow: Option<String>,
     /// Work in this namespace. Repeat it for one inside another
     #[arg(long, global = true, value_name = "NAME")]
     pub namespace: Vec<String>,
@@ -97,8 +100,23 @@ pub enum Command {
         #[command(subcommand)]
         action: Option<FilterAction>,
     },
-    /// Check the servers' version, ACL, eviction policy and pub/sub
+    /// Follow PostgreSQL and evict for functions with `reads`, until Ctrl-C
+    Follow {
+        #[command(subcommand)]
+        action: Option<FollowAction>,
+    },
+    /// Check the servers' version, ACL, eviction policy and pub/sub, and the database of `--follow`
     Doctor,
+}
+
+#[derive(Subcommand)]
+pub enum FollowAction {
+    /// Print the SQL that prepares the database for what running processes read, and for these tables
+    Sql {
+        /// Like users or 'shop.posts(author_id)'
+        #[arg(value_parser = crate::follow::parse_table)]
+        tables: Vec<crate::follow::Table>,
+    },
 }
 
 #[derive(Args)]

@@ -1,13 +1,14 @@
 //! `doctor`.
 
-use cacheable_runtime::__private::admin::{self, Finding, Severity};
+use cacheable_runtime::__private::admin::{self, Database, Finding, Severity};
 use cacheable_runtime::Cache;
 use serde_json::json;
 
 use crate::output::{Answer, Exit, Outcome, table};
 
-pub async fn run(cache: &Cache) -> Outcome {
-    let findings = admin::diagnose(cache).await?;
+pub async fn run(cache: &Cache, database: &Database) -> Outcome {
+    let mut findings = admin::diagnose(cache).await?;
+    findings.extend(database.diagnose(cache).await);
     let row = |Finding { server, check, severity, detail }: &Finding| {
         let severity = match severity {
             Severity::Ok => "ok",

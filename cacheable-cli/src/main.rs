@@ -5,6 +5,7 @@ mod callers;
 mod doctor;
 mod entries;
 mod filter;
+mod follow;
 mod mode;
 mod output;
 mod top;
@@ -13,11 +14,12 @@ use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use cacheable_runtime::{Cache, Listing, Settings};
+use cacheable_runtime::__private::admin::{self, Database};
+use cacheable_runtime::{Builder, Cache, Listing, Settings};
 use clap::Parser;
 use serde_json::json;
 
-use self::arguments::{Arguments, Command, Connection};
+use self::arguments::{Arguments, Command, Connection, FollowAction};
 use self::output::{Exit, Failure, Outcome, write_lines};
 
 /// An operator is often further from Redis than the application is.
@@ -45,7 +47,14 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
-    let cache = &connect(connection).await?;
+    let namespaces = connection.namespace.clone();
+    let following = builder(connection)?;
+    let (builder, database) = Database::take_from(following.clone())?;
+    let cache = &namespaces.iter().fold(builder.build().await?, |outer, name| outer.namespace(name));
+    let needs_redis = !matches!(command, Command::Follow { action: Some(_) });
+    if needs_redis && admin::prefix(cache).is_err() {
+        return Err(Failure::usage("say where Redis is, with `--redis redis://host` or CACHEABLE_REDIS"));
+    }
     match command {
         Command::Top { once } if once || json || !console::user_attended() => top::once(cache).await,
         Command::Top { .. } => top::live(cache).await,
@@ -60,13 +69,21 @@ async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
         Command::Unblock { caller } => callers::remove(cache, &caller).await,
         Command::Callers => callers::show(cache).await,
         Command::Filter { name, action } => filter::run(cache, &name, action).await,
-        Command::Doctor => doctor::run(cache).await,
+        Command::Follow { action: Some(FollowAction::Sql { tables }) } => follow::sql(cache, &database, tables).await,
+        Command::Follow { action: None } if database.is_given() => {
+            cache.shutdown().await?;
+            follow::run(following).await
+        }
+        Command::Follow { action: None } => Err(Failure::usage(
+            "say where PostgreSQL is, with `--follow postgres://user@host/database` or CACHEABLE_FOLLOW",
+        )),
+        Command::Doctor => doctor::run(cache, &database).await,
     }
 }
 
-async fn connect(
-    Connection { redis, redis_cluster, redis_sentinel, sentinel_name, prefix, namespace }: Connection,
-) -> Result<Cache, Failure> {
+fn builder(
+    Connection { redis, redis_cluster, redis_sentinel, sentinel_name, prefix, follow, .. }: Connection,
+) -> Result<Builder, Failure> {
     // Without a monitor, or this process would show in `top`.
     let options: Settings = serde_json::from_value(json!({
         "redis": redis,
@@ -74,13 +91,10 @@ async fn connect(
         "redis_sentinel": redis_sentinel,
         "sentinel_name": sentinel_name,
         "prefix": prefix,
+        "follow": follow,
         "monitor": false,
     }))
     .map_err(|error| Failure::usage(error.to_string()))?;
     let builder = Cache::builder().in_memory().redis_timeout(REDIS_TIMEOUT);
-    let cache = builder.settings(&Settings::from_env()?)?.settings(&options)?.build().await?;
-    match cacheable_runtime::__private::admin::prefix(&cache) {
-        Ok(_) => Ok(namespace.iter().fold(cache, |outer, name| outer.namespace(name))),
-        Err(_) => Err(Failure::usage("say where Redis is, with `--redis redis://host` or CACHEABLE_REDIS")),
-    }
+    Ok(builder.settings(&Settings::from_env()?)?.settings(&options)?)
 }

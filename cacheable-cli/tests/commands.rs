@@ -7,6 +7,8 @@ use std::process::Command;
 use cacheable_runtime::{Builder, Cache, Caller, Codec, Filter, Listing, Mode, Monitor, cacheable};
 use serde_json::{Value, json};
 use testkit::gateway::{Gateway, Rules};
+use testkit::postgres::{FOLLOWABLE, Postgres};
+use testkit::process::Process;
 use testkit::server::{Port, Server};
 use testkit::topology::{Kind, Topology};
 use testkit::{PATIENCE, until};
@@ -374,4 +376,39 @@ async fn get_opens_a_sealed_value_only_with_its_key() {
     let (url, keys) = (shop.server.url(), format!("1:{}", "AB".repeat(32)));
     let variables = [("CACHEABLE_REDIS", &*url), ("CACHEABLE_PREFIX", "shop"), ("CACHEABLE_ENCRYPTION_KEYS", &keys)];
     assert!(run_with(&variables, &["get", "user:ada"]).out.contains(r#""name": "ada""#));
+}
+
+#[cacheable(key = "price:<id>", reads = [products(id = id)], ignore(database), cache = cache)]
+async fn price(cache: &Cache, database: &Postgres, id: i64) -> String {
+    database.sql(&format!("SELECT price FROM products WHERE id = {id}"))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn follow_prints_its_migration_and_evicts_for_an_application_without_the_database() {
+    let (shop, database) = (Shop::start(|builder| builder.max_lag(PATIENCE)).await, Postgres::with(FOLLOWABLE));
+    database.sql("CREATE TABLE products (id int8 PRIMARY KEY, price int); INSERT INTO products VALUES (1, 10)");
+    let with_database = |command: &str| format!("{command} --follow {}", database.url());
+    shop.says("follow", 2, "say where PostgreSQL is");
+    shop.says("follow sql users(", 2, "is not like");
+    assert!(
+        run_with(&[], &["follow", "sql", "Shop.Posts(author_id = id)"]).out.contains(r#"ADD TABLE "shop"."posts";"#)
+    );
+    shop.says(&with_database("doctor"), 1, "the publication cacheable does not exist");
+
+    price(&shop.cache, &database, 1).await;
+    until("the table is asked for", async || shop.run(&with_database("follow sql")).out.contains("ADD TABLE products"))
+        .await;
+    database.sql(&shop.run(&with_database("follow sql")).out);
+    shop.says(&with_database("follow sql"), 0, "Nothing is missing");
+    shop.says(&with_database("doctor"), 0, "products(id): can be followed");
+    assert_eq!(database.sql("SELECT count(*) FROM pg_replication_slots"), "0");
+
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cacheable"));
+    command.env_clear().env("CACHEABLE_FOLLOW", database.url()).env("CACHEABLE_REDIS_TIMEOUT", "20s");
+    let mut follower = Process::spawn(command.args(["follow", "--prefix", "shop", "--redis", &shop.server.url()]));
+    until("it is cached", async || price(&shop.cache, &database, 1).await == "10" && shop.cache.stats().hits > 0).await;
+    database.sql("UPDATE products SET price = 20");
+    shop.cache.caught_up().await.unwrap();
+    assert_eq!(price(&shop.cache, &database, 1).await, "20");
+    assert!(!follower.has_ended());
 }

@@ -17,9 +17,12 @@ pub(crate) fn check(attribute: Attribute, options: &Options, function: &Function
     if attribute == Attribute::Batch {
         batch(options, function)?;
     }
-    for placeholder in options.keys.iter().chain(&options.tags).flat_map(Template::placeholders) {
+    let of_tags =
+        options.tags.iter().flat_map(Template::placeholders).filter(|placeholder| placeholder.root != "result");
+    for placeholder in options.keys.iter().flat_map(Template::placeholders).chain(of_tags) {
         placeholder_name(attribute, options, function, placeholder)?;
     }
+    result_tags(options, function)?;
     implied_arguments(options)?;
     condition(options, function)?;
     lifetimes(options)?;
@@ -85,6 +88,9 @@ fn key_count(attribute: Attribute, options: &Options) -> Result<()> {
         (Attribute::Evict, _) => Ok(()),
         (_, []) => missing("a key is required, like `key = \"user:<id>\"`"),
         (_, [_, second, ..]) => Err(Error::new(second.span, "only #[cache_evict] takes several keys")),
+        (_, [_]) if options.reads.len() > MAX_TAGS => {
+            Err(Error::new(options.reads[MAX_TAGS].span, format!("`reads` has {MAX_TAGS} items at most")))
+        }
         (_, [_]) => match options.tags.get(MAX_TAGS) {
             Some(tag) => Err(Error::new(tag.span, format!("an entry has {MAX_TAGS} tags at most"))),
             None => Ok(()),
@@ -130,6 +136,29 @@ fn placeholder_name(
         _ => return Err(unknown_argument(name, placeholder.span, function)),
     };
     Err(Error::new(placeholder.span, message))
+}
+
+/// Tags from the result are made after the body, from what could be written down before it.
+fn result_tags(options: &Options, function: &Function) -> Result<()> {
+    if function.argument("result").is_some() {
+        let list = options.keys.iter().chain(&options.tags).find(|template| template.list().is_some());
+        return list.map_or(Ok(()), |list| {
+            Err(Error::new(list.span, "`[]` needs the result, which an argument's name hides"))
+        });
+    }
+    let item = options.each.as_ref().map(|each| each.item.unraw().to_string());
+    let needs_item = |tag: &&Template| tag.mentions("result") && item.as_ref().is_some_and(|item| tag.mentions(item));
+    let mut misfit = options.tags.iter().find(needs_item).map(|tag| tag.span);
+    for read in &options.reads {
+        let (late, early): (Vec<_>, Vec<_>) =
+            read.conditions.iter().partition(|condition| tokens::find(&condition.value, "result").is_some());
+        let has_item = |value: &syn::Expr| item.as_ref().is_some_and(|item| tokens::find(value, item).is_some());
+        if !late.is_empty() && early.iter().any(|condition| condition.is_list || has_item(&condition.value)) {
+            misfit = Some(read.span);
+        }
+    }
+    let message = "this takes values from the result, so its lists and a batch's id must come from there too";
+    misfit.map_or(Ok(()), |span| Err(Error::new(span, message)))
 }
 
 fn unknown_argument(name: &str, span: Span, function: &Function) -> Error {

@@ -7,6 +7,7 @@ mod checks;
 mod duration;
 mod expand;
 mod options;
+mod reads;
 mod signature;
 mod template;
 mod tokens;

@@ -9,6 +9,7 @@ use syn::punctuated::Punctuated;
 use syn::{Error, Expr, Ident, LitBool, LitInt, LitStr, Path, Result, Token, token};
 
 use crate::duration::{self, Jitter};
+use crate::reads::{self, Read};
 use crate::template::Template;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +62,7 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("wait",          READING,       time),
     ("refresh_ahead", READING,       time),
     ("hot_ttl",       READING,       time),
+    ("reads",         READING,       |o, _, i| reads::list(i).map(|v| o.reads = v)),
     ("outage_ttl",    READING,       time),
     ("fallback_if",   READING,       |o, _, i| code(i).map(|v| o.fallback_if = Some(v))),
     ("max_loads",     READING,       max_loads),
@@ -78,6 +80,7 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
 pub(crate) struct Options {
     pub keys: Vec<Template>,
     pub tags: Vec<Template>,
+    pub reads: Vec<Read>,
     pub condition: Option<Expr>,
     pub cache: Option<Expr>,
     pub runtime: Option<Path>,

@@ -29,6 +29,8 @@ pub(crate) struct Placeholder {
     pub constant: Vec<Ident>,
     /// The fields and method calls after that, each without its dot.
     pub steps: Vec<TokenStream>,
+    /// For each `[]`, which stands for each item of a list: how many steps come before it.
+    pub lists: Vec<usize>,
     pub has_call: bool,
     pub span: Span,
 }
@@ -44,7 +46,7 @@ impl Template {
     pub fn only_placeholder(&self) -> Option<&Placeholder> {
         let mut placeholders = self.placeholders();
         let first = placeholders.next()?;
-        (!first.hashed && placeholders.next().is_none()).then_some(first)
+        (!first.hashed && first.lists.is_empty() && placeholders.next().is_none()).then_some(first)
     }
 
     /// The text before the only placeholder, if nothing follows that and it calls no method.
@@ -55,6 +57,11 @@ impl Template {
             _ => return None,
         };
         Some((head, self.only_placeholder().filter(|only| !only.has_call)?))
+    }
+
+    /// A placeholder with `[]`, if there is one. All such go through the same list.
+    pub fn list(&self) -> Option<&Placeholder> {
+        self.placeholders().find(|placeholder| !placeholder.lists.is_empty())
     }
 
     pub fn mentions(&self, name: &str) -> bool {
@@ -68,6 +75,12 @@ impl Placeholder {
         self.root == name || tokens::find(&quote!(#(.#steps)*), name).is_some()
     }
 
+    /// The text up to its last `[]`.
+    fn path_of_list(&self) -> Option<String> {
+        let steps = &self.steps[..*self.lists.last()?];
+        Some(format!("{:?} {}", self.lists, quote!(#(.#steps)*)))
+    }
+
     fn parse(input: ParseStream, span: Span) -> Result<Self> {
         let name = || {
             let name = Ident::parse_any(input)?;
@@ -75,11 +88,19 @@ impl Placeholder {
         };
         let hashed = input.parse::<Option<Token![#]>>()?.is_some();
         let root = name()?.unraw().to_string();
-        let mut placeholder = Self { hashed, root, constant: Vec::new(), steps: Vec::new(), has_call: false, span };
+        let mut placeholder =
+            Self { hashed, root, constant: Vec::new(), steps: Vec::new(), lists: Vec::new(), has_call: false, span };
         while input.parse::<Option<Token![::]>>()?.is_some() {
             placeholder.constant.push(name()?);
         }
         while !input.is_empty() {
+            if input.peek(token::Bracket) && placeholder.root == "result" {
+                let inside;
+                syn::bracketed!(inside in input);
+                inside.parse::<syn::parse::Nothing>()?;
+                placeholder.lists.push(placeholder.steps.len());
+                continue;
+            }
             input.parse::<Token![.]>()?;
             // `pair.0.1` ends in one token.
             let mut step = if input.peek(LitFloat) || input.peek(syn::LitInt) {
@@ -108,7 +129,12 @@ impl Parse for Template {
         let literal: LitStr = input.parse()?;
         let span = literal.span();
         let segments = split(&literal.value(), span).map_err(|message| Error::new(span, message))?;
-        Ok(Self { text: literal.value(), span, segments })
+        let template = Self { text: literal.value(), span, segments };
+        let list = template.list().and_then(Placeholder::path_of_list);
+        if template.placeholders().filter_map(Placeholder::path_of_list).any(|other| Some(other) != list) {
+            return Err(Error::new(span, "the placeholders with `[]` in one template must go through the same list"));
+        }
+        Ok(template)
     }
 }
 

@@ -6,9 +6,11 @@ use std::sync::{Arc, Once, OnceLock};
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
+use tokio::sync::SetOnce;
 use tokio::task::futures::TaskLocalFuture;
 
 use crate::access::Caller;
+use crate::dependency::TableName;
 use crate::inner::{Cache, Inner};
 use crate::invalidator::Invalidation;
 use crate::key::Key;
@@ -37,6 +39,14 @@ pub(crate) struct Context {
     pub write: Option<Postponed>,
     pub caller: Option<Arc<Caller>>,
     pub loader_call: Option<Arc<LoaderCall>>,
+    pub reads_check: Option<Arc<ReadsCheck>>,
+}
+
+/// Inside `check_reads`: the first function with `reads` names its tables, and waits until the others are watched.
+#[derive(Default)]
+pub(crate) struct ReadsCheck {
+    pub declared: SetOnce<(&'static str, Vec<TableName>)>,
+    pub is_ready: SetOnce<()>,
 }
 
 /// A running body, and what it holds. A call inside it that waited for any of this would wait for itself.
@@ -48,6 +58,8 @@ pub(crate) struct Body {
     pub tags: HashSet<Key>,
     /// Its result is to be stored, so it must not be built from a value that may be stale.
     pub is_load: bool,
+    /// The follower evicts in no order, so an entry that a call inside it took could be older than its own.
+    pub has_reads: bool,
     pub has_used_backup: AtomicBool,
     /// The function whose `max_loads` permit it has.
     pub permit_of: Option<&'static Site>,
@@ -141,7 +153,8 @@ impl Context {
         self.bodies().any(|body| std::ptr::eq(&*body.cache.inner, cache) && test(body))
     }
 
-    /// Whether a read skips the cache: inside `deferred`, or inside a body that loads or changes the same entry.
+    /// Whether a read skips the cache: inside `deferred`, inside a body with `reads`, or inside one that loads or
+    /// changes the same entry.
     ///
     /// The key is as the store knows it, and the tags are as the attribute gave them.
     #[inline]
@@ -149,6 +162,7 @@ impl Context {
         let all_tags = || tags_of_entry(cache.own_namespace(), tags).unwrap_or_default();
         let evicts_tag = |body: &Body| !body.tags.is_empty() && all_tags().iter().any(|tag| body.tags.contains(tag));
         self.deferred.as_ref().is_some_and(|deferred| !self.serves_hits || deferred.may_remove(key, &all_tags()))
+            || self.bodies().any(|body| body.has_reads)
             || (self.body.is_some() && self.is_inside(&cache.inner, |body| body.keys.contains(key) || evicts_tag(body)))
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::codec::{
     Candidate, Checks, Codec, Comparison, Encoded, Envelope, Erased, Header, Limit, MAX_VALUE_BYTES, Stored, Survey,
-    TagTokens, ValueType,
+    TagTokens, ValueType, tag_names,
 };
 use crate::error::BoxError;
 use crate::instance::Instance;
@@ -40,6 +40,8 @@ pub(crate) struct EntrySpec {
     pub key: Key,
     /// With the items of their lists, each once.
     pub tags: Vec<Key>,
+    /// How many of them, at the end, came from the result.
+    result_tag_count: usize,
     pub policy: Policy,
     pub value_type: &'static ValueType,
     pub entry_type: EntryType,
@@ -64,6 +66,8 @@ pub(crate) struct Loaded {
     pub ttl: Option<Duration>,
     /// From a `ttl` closure.
     pub ttl_of_value: Option<Duration>,
+    /// As the attribute gave them.
+    pub result_tags: Vec<Key>,
     pub is_excluded: bool,
     /// A call inside the body answered with a backup. Storing the result would make that stale value look new.
     pub is_from_backup: bool,
@@ -99,9 +103,10 @@ impl EntrySpec {
         let mut spec = Self {
             key: key.clone(),
             tags: all_tags,
+            result_tag_count: 0,
             policy: *policy,
             value_type,
-            entry_type: EntryType::new(value_type.id, policy.version, tags),
+            entry_type: EntryType::new(value_type.id, policy.version, tags).with_result_tags(policy.result_tags),
             instance: policy.instance.and_then(|path| function.instance(path)),
             codec: tuning.codec,
             envelope: tuning.envelope.clone(),
@@ -117,6 +122,19 @@ impl EntrySpec {
             spec.entry_type = spec.entry_type.in_namespace();
         }
         Some(spec)
+    }
+
+    /// The names are as the store knows them, and are not among its other tags.
+    pub fn with_result_tags(&self, names: &[Key]) -> Self {
+        Self { tags: [&self.tags, names].concat(), result_tag_count: names.len(), ..self.clone() }
+    }
+
+    /// The `result_tags` of the writer's policy, and the tags' names.
+    pub fn result_tags_in(&self, entry: &[u8]) -> Option<(u64, Vec<Key>)> {
+        let (header, payload) = Header::decode(entry).filter(|(header, _)| header.has_result_tags)?;
+        let payload = Envelope::open(self.envelope.as_deref(), &self.key, &header, payload).ok()?;
+        let (digest, names, _) = tag_names::decode(&payload)?;
+        Some((digest, names.into_iter().map(Key::verbatim).collect()))
     }
 
     /// Draws the entry's TTLs. `None` if the options say not to store the value, and an error if it cannot be stored.
@@ -182,10 +200,15 @@ impl EntrySpec {
             return Err("it was written with another type".into());
         }
         self.check_instance(header.checks().map(|checks| checks.instance).filter(|&id| id != 0))?;
-        if header.tag_tokens.len() != self.tags.len() {
+        let needs_result_tags = self.policy.result_tags != 0 && !header.is_absent;
+        if header.tag_tokens.len() != self.tags.len() || header.has_result_tags != needs_result_tags {
             return Err("it was written with other tags".into());
         }
         let payload = Envelope::open(self.envelope.as_deref(), &self.key, &header, payload)?;
+        if header.has_result_tags {
+            let (.., value) = tag_names::decode(&payload).ok_or("the names of its tags are damaged")?;
+            return Ok((header, value.to_vec().into()));
+        }
         Ok((header, payload))
     }
 
@@ -202,6 +225,7 @@ impl EntrySpec {
             encoding: encoded.as_ref().map_or(self.codec.into(), |encoded| encoded.encoding),
             is_compressed: false,
             is_encrypted: false,
+            has_result_tags: self.policy.result_tags != 0 && encoded.is_some(),
             is_absent: encoded.is_none(),
             version: self.policy.version,
             fingerprint: (self.value_type.fingerprint)().hash,
@@ -210,10 +234,14 @@ impl EntrySpec {
             expires_at: 0,
             tag_tokens: tokens.clone(),
         };
-        let payload = encoded.as_ref().map_or(&[][..], |encoded| &encoded.bytes);
+        let mut payload = encoded.map(|encoded| encoded.bytes).unwrap_or_default();
+        if header.has_result_tags {
+            let names = &self.tags[self.tags.len() - self.result_tag_count..];
+            payload = tag_names::encode(self.policy.result_tags, names, &payload);
+        }
         match &self.envelope {
-            Some(envelope) => envelope.seal(&self.key, header, payload),
-            None => Ok(header.encode(payload)),
+            Some(envelope) => envelope.seal(&self.key, header, &payload),
+            None => Ok(header.encode(&payload)),
         }
     }
 

@@ -8,6 +8,7 @@ use foldhash::fast::SeedableRandomState;
 use crate::access::CallerLists;
 use crate::audit::Auditor;
 use crate::filter::{Filter, Filters};
+use crate::following::Following;
 use crate::hot_keys::HotKeys;
 use crate::invalidator::Invalidator;
 use crate::key::Key;
@@ -64,6 +65,7 @@ pub(crate) struct Inner {
     pub invalidator: Arc<Invalidator>,
     pub limiter: LoadLimiter,
     pub filters: Arc<Filters>,
+    pub following: Arc<Following>,
     pub auditor: Auditor,
     pub hot_keys: Arc<HotKeys>,
     pub callers: Arc<CallerLists>,
@@ -98,6 +100,7 @@ impl Cache {
         let invalidator =
             Arc::new(Invalidator::new(store.clone(), Arc::clone(&near), Arc::clone(&filters), &tuning, tasks.clone()));
         let inner = Inner {
+            following: Arc::new(Following::new(store.clone(), Arc::clone(&filters), &tuning, tasks.clone())),
             limiter: LoadLimiter::new(&tuning),
             auditor: Auditor::new(tuning.audit_delay(), Arc::clone(&invalidator), tasks.clone()),
             hot_keys: Arc::new(HotKeys::new(tuning.hot_rate, store.clone(), tasks.clone())),

@@ -39,6 +39,8 @@
 //! | `compression` | `Builder::compress_above`, with LZ4 |
 //! | `encryption` | `Builder::encryption_keys`, with XChaCha20-Poly1305 |
 //! | `metrics` | counters and latencies through the `metrics` crate |
+//! | `postgres` | `Builder::follow`, which evicts for `reads`; it includes `tls` and `uuid` |
+//! | `uuid` | a `Uuid` as a value in `reads` |
 //! | `tower` | `GuardLayer`, which enforces the block and allow lists |
 
 #![warn(missing_docs)]
@@ -53,6 +55,7 @@ mod refresh;
 // The paths.
 mod read;
 mod reporting;
+mod result_tags;
 mod write;
 
 // What they work on.
@@ -63,6 +66,9 @@ mod inner;
 mod access;
 mod audit;
 mod filter;
+#[cfg(feature = "postgres")]
+mod follower;
+mod following;
 mod hot_keys;
 mod invalidator;
 mod limiter;
@@ -78,6 +84,7 @@ mod table;
 
 // No I/O.
 mod codec;
+mod dependency;
 mod entry;
 mod error;
 mod instance;
@@ -94,6 +101,8 @@ mod shape;
 mod size_estimate;
 mod tasks;
 mod time;
+#[cfg(feature = "tls")]
+mod tls;
 mod trace;
 mod tuning;
 mod type_names;
@@ -177,6 +186,8 @@ pub use crate::access::{Caller, Listing};
 pub use crate::codec::Codec;
 pub use crate::error::{Error, ErrorKind, Overloaded};
 pub use crate::filter::Filter;
+#[cfg(feature = "postgres")]
+pub use crate::handle::check_reads;
 #[cfg(feature = "tower")]
 pub use crate::handle::guard::{Guard, GuardLayer};
 pub use crate::handle::{
@@ -197,9 +208,10 @@ pub use crate::tuning::Mode;
 #[doc(hidden)]
 pub mod __private {
     pub use crate::context::Target;
+    pub use crate::dependency::{Read, column, item, kind, kind_of, row};
     pub use crate::handle::admin;
     pub use crate::key::{KeyBuilder, advice, argument, part};
-    pub use crate::macro_support::{LocalResult, LookupResult};
+    pub use crate::macro_support::{LocalResult, LookupResult, Reads};
     pub use crate::metrics::{Site, name_of};
     pub use crate::policy::Policy;
     pub use crate::rules::keep;

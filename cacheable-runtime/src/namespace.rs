@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use crate::dependency::is_row_tag;
 use crate::key::{Key, MAX_TAGS, distinct_tags, text_of};
 
 pub(crate) struct Namespace {
@@ -65,6 +66,7 @@ pub(crate) fn plain_name(qualified: &str) -> &str {
 pub(crate) fn tags_of_entry(namespace: Option<&Namespace>, declared: &[Key]) -> Option<Vec<Key>> {
     let tags = distinct_tags(declared)?;
     let Some(Namespace { tags: hidden, .. }) = namespace else { return Some(tags) };
-    let all: Vec<Key> = tags.into_iter().map(|tag| qualify(namespace, tag)).chain(hidden.iter().cloned()).collect();
+    let qualified = |tag: Key| if is_row_tag(&tag) { tag } else { qualify(namespace, tag) };
+    let all: Vec<Key> = tags.into_iter().map(qualified).chain(hidden.iter().cloned()).collect();
     (all.len() <= MAX_TAGS).then_some(all)
 }

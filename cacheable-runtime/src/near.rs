@@ -110,6 +110,7 @@ impl NearCache {
 
     pub fn clear(&self) {
         self.cleared_at.fetch_max(self.sequence.next().0, Ordering::SeqCst);
+        self.table.tag_log().note_gap(self.table.now());
         self.degraded.clear();
         self.flights.invalidate_all();
     }
@@ -126,6 +127,10 @@ impl Listener for NearCache {
 
     fn tag_evicted(&self, tag: &Key) {
         self.invalidate(tag, Removal::Tag);
+    }
+
+    fn own_tag_evicted(&self, tag: &Key) {
+        self.table.tag_log().note(tag, self.table.now());
     }
 
     fn cleared(&self) {

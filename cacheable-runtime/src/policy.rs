@@ -34,6 +34,22 @@ pub struct Policy {
     pub(crate) version: u32,
     pub(crate) lossy: bool,
     pub(crate) instance: Option<InstancePath>,
+    /// Zero unless tags come from the result. Then readers and writers must agree on it: it holds the tokens of `reads`.
+    pub(crate) result_tags: u64,
+    pub(crate) standing: Standing,
+}
+
+/// Whether one call may rely on the follower.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Standing {
+    /// The function has no `reads`.
+    Unneeded,
+    /// All is followed, within `max_lag`. That holds until the store's count of connections changes.
+    Current { connections: u32 },
+    /// The follower is behind, or has stopped.
+    Lapsed,
+    /// Something that the function reads is not followed.
+    Unfollowed,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +97,8 @@ impl Policy {
             version: 0,
             lossy: false,
             instance: None,
+            result_tags: 0,
+            standing: Standing::Unneeded,
         }
     }
 
@@ -152,6 +170,16 @@ impl Policy {
     #[doc(hidden)]
     pub const fn instance(self, path: fn() -> &'static str) -> Self {
         Self { instance: Some(path), ..self }
+    }
+
+    #[doc(hidden)]
+    pub const fn with_result_tags(self) -> Self {
+        Self { result_tags: 1, ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_reads(&self) -> bool {
+        self.standing != Standing::Unneeded
     }
 
     /// `None` if the value is not to be stored.

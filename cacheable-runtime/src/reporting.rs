@@ -1,6 +1,7 @@
 //! What is reported of a cache as a whole: its stats, the monitor's task and the export of metrics.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crate::inner::Inner;
@@ -21,6 +22,11 @@ pub(crate) fn stats(inner: &Inner) -> Stats {
     stats.failed_evictions = inner.invalidator.failed_evictions();
     stats.pending_changes = inner.invalidator.pending_count() as u64;
     stats.queued_loads = inner.limiter.queue_length() as u64;
+    if let Some(progress) = inner.following.progress() {
+        stats.follow_lag = Some(progress.lag);
+        stats.retained_wal_bytes = progress.retained_bytes;
+    }
+    stats.is_follower = inner.following.is_leader.load(Ordering::Relaxed);
     (stats.local_entries, stats.local_bytes) = inner.local.size();
     stats
 }

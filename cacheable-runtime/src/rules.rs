@@ -1,9 +1,10 @@
-//! The options that are evaluated in each call: a `ttl` expression or closure, `unless` and `fallback_if`.
+//! The options that are evaluated in each call: a `ttl` expression or closure, `unless`, `fallback_if`, and tags from the result.
 
 use std::time::Duration;
 
 use crate::codec::{Comparison, Traits, Typed};
 use crate::entry::{EntrySpec, Loaded};
+use crate::key::Key;
 use crate::shape::{FallibleForm, Form, Shape};
 
 pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
@@ -12,7 +13,10 @@ pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> 
     ttl: Option<Duration>,
     ttl_of_value: Option<Ttl>,
     unless: Option<Unless>,
+    result_tags: Option<ResultTags<T>>,
 }
+
+type ResultTags<T> = Box<dyn Fn(&T, &mut Vec<Key>) + Send + Sync>;
 
 /// What `ttl = expression` takes. `Marker` keeps the two impls apart.
 #[diagnostic::on_unimplemented(
@@ -72,7 +76,14 @@ impl<F: Form, Test: Fn(&F::Output) -> bool> HidesErrors<F> for FallbackIf<Test> 
 
 impl<Runner, T> WithRules<Runner, T> {
     pub(crate) fn new(runner: Runner, typed: &'static Typed<T>) -> Self {
-        let rules = Rules { typed, comparison: Comparison::default(), ttl: None, ttl_of_value: None, unless: None };
+        let rules = Rules {
+            typed,
+            comparison: Comparison::default(),
+            ttl: None,
+            ttl_of_value: None,
+            unless: None,
+            result_tags: None,
+        };
         Self { runner, rules, hides: AnyError }
     }
 }
@@ -85,12 +96,17 @@ impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
         self
     }
 
+    pub fn result_tags(mut self, add: impl Fn(&T, &mut Vec<Key>) + Send + Sync + 'static) -> Self {
+        self.rules.result_tags = Some(Box::new(add));
+        self
+    }
+
     pub fn ttl<New: Lifetime<T, Marker>, Marker>(self, ttl: New) -> WithRules<Runner, T, New::OfValue, Unless> {
-        let Rules { typed, comparison, unless, .. } = self.rules;
+        let Rules { typed, comparison, unless, result_tags, .. } = self.rules;
         let (ttl, ttl_of_value) = ttl.split();
         WithRules {
             runner: self.runner,
-            rules: Rules { typed, comparison, ttl, ttl_of_value, unless },
+            rules: Rules { typed, comparison, ttl, ttl_of_value, unless, result_tags },
             hides: AnyError,
         }
     }
@@ -100,8 +116,8 @@ impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
     }
 
     pub fn unless<New: Fn(&T) -> bool>(self, unless: New) -> WithRules<Runner, T, Ttl, New> {
-        let Rules { typed, comparison, ttl, ttl_of_value, .. } = self.rules;
-        let rules = Rules { typed, comparison, ttl, ttl_of_value, unless: Some(unless) };
+        let Rules { typed, comparison, ttl, ttl_of_value, result_tags, .. } = self.rules;
+        let rules = Rules { typed, comparison, ttl, ttl_of_value, unless: Some(unless), result_tags };
         WithRules { runner: self.runner, rules, hides: AnyError }
     }
 
@@ -121,7 +137,12 @@ impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
     pub(crate) fn apply(&self, spec: &EntrySpec, value: Option<&T>, is_from_backup: bool) -> Loaded {
         // Measured first, since the clone recurses as deep as the value goes.
         let copy = |value: &T| Ok((self.typed.erased.survey(value, spec.codec)?, (self.typed.erase)(value)));
+        let mut result_tags = Vec::new();
+        if let Some((add, value)) = self.result_tags.as_ref().zip(value) {
+            add(value, &mut result_tags);
+        }
         Loaded {
+            result_tags,
             value: value.map(copy).transpose(),
             comparison: self.comparison,
             ttl: self.ttl,

@@ -211,6 +211,11 @@ impl<F: Form> Shape<F> {
         None
     }
 
+    /// Gives a closure that is never called the value's type.
+    pub fn no_value<'a>(self) -> Option<&'a F::Value> {
+        None
+    }
+
     pub fn returns_option(self)
     where
         F: OptionalForm,

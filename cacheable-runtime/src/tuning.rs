@@ -36,6 +36,7 @@ pub(crate) struct Tuning {
     pub outage_ttl: Duration,
     /// Zero if loads read no replica.
     pub replica_lag: Duration,
+    pub max_lag: Duration,
     pub max_unlocked_loads: usize,
     pub local_capacity: u64,
     pub codec: Codec,
@@ -60,6 +61,7 @@ impl Default for Tuning {
             redis_timeout: Duration::from_millis(250),
             outage_ttl: Duration::from_secs(1),
             replica_lag: Duration::ZERO,
+            max_lag: Duration::from_secs(5),
             max_unlocked_loads: 32,
             local_capacity: 64 << 20,
             codec: Codec::default(),

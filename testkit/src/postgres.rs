@@ -11,6 +11,9 @@ use crate::process::Process;
 use crate::server::Port;
 use crate::wait_for;
 
+/// The settings of a server that can be followed.
+pub const FOLLOWABLE: &[&str] = &["wal_level=logical", "max_slot_wal_keep_size=2GB"];
+
 /// PostgreSQL refuses to run as root, so under root it runs as `nobody`.
 const NOBODY: u32 = 65_534;
 
@@ -29,11 +32,7 @@ impl Postgres {
     }
 
     pub fn with(settings: &[&str]) -> Self {
-        Self::of_version(programs(), settings)
-    }
-
-    pub fn of_version(programs: PathBuf, settings: &[&str]) -> Self {
-        let mut server = Self::without_data(programs, settings);
+        let mut server = Self::without_data(programs(), settings);
         server.run_program("initdb", "-D data -U test -A trust -E UTF8 --no-sync");
         server.restart();
         server
@@ -74,6 +73,14 @@ impl Postgres {
         if let Some(mut process) = self.process.take() {
             process.signal(Signal::QUIT);
             process.succeeded();
+        }
+    }
+
+    /// As `pg_ctl stop -m fast`, which waits for the streams' readers.
+    pub fn stop(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.signal(Signal::INT);
+            wait_for("PostgreSQL to stop", || process.has_ended().then_some(()));
         }
     }
 
@@ -141,7 +148,7 @@ fn give_to_server(path: &Path) {
 }
 
 /// Debian's folder for the server's programs, or else none, which leaves it to the `PATH`.
-pub fn programs() -> PathBuf {
+fn programs() -> PathBuf {
     let versions = Path::new("/usr/lib/postgresql").read_dir().into_iter().flatten().flatten();
     let debian = versions.map(|version| version.path().join("bin")).filter(|bin| bin.join("initdb").exists()).max();
     std::env::var_os("POSTGRES_BIN").map(PathBuf::from).or(debian).unwrap_or_default()

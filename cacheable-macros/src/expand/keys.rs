@@ -10,6 +10,7 @@ use super::{at, hygienic, operand};
 use crate::options::{Named, Options};
 use crate::signature::Function;
 use crate::template::{Placeholder, Segment, Template, identifier};
+use crate::tokens;
 
 pub(super) struct Keys<'a> {
     pub runtime: TokenStream,
@@ -19,6 +20,24 @@ pub(super) struct Keys<'a> {
     key: Option<&'a Template>,
     /// A function has a `<result>`, and imports the hidden module under a short name to keep its expansion readable.
     is_in_function: bool,
+}
+
+/// Parts of keys that are written before the body, for keys that are finished after it.
+#[derive(Default)]
+pub(super) struct Fragments {
+    pub statements: TokenStream,
+    count: usize,
+}
+
+impl Fragments {
+    /// `write` appends to `__key`, and so does the statement that this gives.
+    pub fn add(&mut self, private: &TokenStream, write: &TokenStream) -> TokenStream {
+        self.count += 1;
+        let fragment = tokens::numbered("__fragment", self.count);
+        self.statements
+            .extend(hygienic!(let #fragment = { let mut __key = #private::KeyBuilder::new(); #write __key };));
+        hygienic!(__key.append(&#fragment);)
+    }
 }
 
 /// `key!("user:<id>")`, or `key!("user:<id>", crate = path)`.
@@ -32,6 +51,9 @@ pub(crate) fn key_macro(input: TokenStream) -> Result<TokenStream> {
             runtime = Some(input.parse()?);
         } else if !input.is_empty() {
             return Err(input.error("name variables inside the template, like `key!(\"user:<id>\")`"));
+        }
+        if template.list().is_some() {
+            return Err(syn::Error::new(template.span, "`[]` is for a function's result: write a loop around `key!`"));
         }
         let keys =
             Keys { runtime: runtime_path(runtime.as_ref()), names: Vec::new(), key: None, is_in_function: false };
@@ -114,8 +136,27 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// Gives the statement that passes each key of a template with `<result>` to `take`. The body may consume the
+    /// arguments, so their parts of the key are written out in `before`.
+    pub fn each_from_result(&self, template: &Template, before: &mut Fragments, take: &TokenStream) -> TokenStream {
+        let key = self.build_with(template, |placeholder| {
+            let write = self.write(placeholder);
+            if placeholder.root == "result" { write } else { before.add(&self.private(Span::call_site()), &write) }
+        });
+        let Some(Placeholder { steps, lists, span, .. }) = template.list() else { return hygienic!(#take(#key);) };
+        let starts = std::iter::once(&0).chain(lists);
+        let loops: Vec<&[TokenStream]> = starts.zip(lists).map(|(&start, &end)| &steps[start..end]).collect();
+        let inner = |body, steps: &&[TokenStream]| quote_spanned!(at(*span)=> for __item in __item #(.#steps)*.iter() { #body });
+        let loops = loops.iter().rfold(hygienic!(#take(#key);), inner);
+        hygienic!(let __item = __result; #loops)
+    }
+
     fn value(&self, placeholder: &Placeholder) -> TokenStream {
-        let Placeholder { root, constant, steps, span, .. } = placeholder;
+        let Placeholder { root, constant, steps, lists, span, .. } = placeholder;
+        if let Some(&last) = lists.last() {
+            let steps = &steps[last..];
+            return quote_spanned!(at(*span)=> __item #(.#steps)*);
+        }
         let bound = self.names.iter().find(|name| constant.is_empty() && name.unraw() == root);
         let is_result = self.is_in_function && constant.is_empty() && root == "result";
         let result = is_result.then(|| Ident::new("__result", Span::mixed_site()));

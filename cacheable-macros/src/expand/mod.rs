@@ -3,6 +3,7 @@
 mod keys;
 mod owned;
 mod read;
+mod reads;
 mod rules;
 mod write;
 
@@ -20,6 +21,7 @@ use crate::checks;
 use crate::duration::Jitter;
 use crate::options::{Attribute, Options, Setting};
 use crate::signature::Function;
+use crate::template::Template;
 
 /// `quote!` whose locals the user's code can neither see nor shadow. Their names start with `__`, since hygiene does
 /// not hide the user's unit structs and constants, such as Diesel's columns, from a `let`.
@@ -108,9 +110,10 @@ impl Expansion<'_> {
             }
         });
         let instance = (!self.options.ignores("Self")).then(|| quote!(.instance(|| #private::instance_of(|| ()))));
+        let result_tags = self.has_result_tags().then(|| quote!(.with_result_tags()));
         hygienic! {
             #site
-            let __policy = &const { #base #(#settings)* #instance };
+            let __policy = &const { #base #(#settings)* #instance #result_tags };
         }
     }
 
@@ -119,10 +122,23 @@ impl Expansion<'_> {
         quote!(#private::millis(#millis))
     }
 
+    fn uses_result(&self, template: &Template) -> bool {
+        template.placeholders().any(|placeholder| placeholder.root == "result")
+            && self.function.argument("result").is_none()
+    }
+
     /// Which cache the call uses, if any.
     fn target(&self) -> TokenStream {
+        if !self.options.reads.is_empty() {
+            return hygienic!(__target);
+        }
+        let (cache, condition) = (self.cache(), self.options.condition.iter());
+        quote!(#cache #(.when(#condition))*)
+    }
+
+    fn cache(&self) -> TokenStream {
         let private = self.private(Span::call_site());
-        let cache = match &self.options.cache {
+        match &self.options.cache {
             Some(cache) if is_operand(cache) => quote!(#private::Target::Explicit(&#cache)),
             Some(cache) => {
                 let cache = operand(cache);
@@ -130,9 +146,7 @@ impl Expansion<'_> {
                 hygienic!(#private::Target::Explicit(&*&#cache))
             }
             None => quote!(#private::Target::Current),
-        };
-        let condition = self.options.condition.iter();
-        quote!(#cache #(.when(#condition))*)
+        }
     }
 
     /// Where a value that cannot be cached is reported.

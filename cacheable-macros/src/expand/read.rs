@@ -12,7 +12,7 @@ impl Expansion<'_> {
     pub(super) fn cacheable(&self) -> TokenStream {
         let (constants, shape, begin) = (self.constants(), self.shape(), self.begin());
         let (argument_checks, option_checks) = (self.argument_checks(), self.option_checks());
-        let extras = self.extras();
+        let (extras, follow) = (self.extras(), self.follow());
         let permit = self.permit(&hygienic!(#begin #extras));
         let rules = self.with_rules(&hygienic!(__permit), &hygienic!(__permit));
         let load = if self.options.background.is_some() {
@@ -30,6 +30,7 @@ impl Expansion<'_> {
             #shape
             #argument_checks
             #option_checks
+            #follow
             let __permit = #permit;
             #rules
             #load
@@ -70,6 +71,7 @@ impl Expansion<'_> {
         let options = self.options;
         (options.setting("local").is_some() || options.base_policy.is_some())
             && options.tags.is_empty()
+            && options.reads.is_empty()
             && options.condition.is_none()
             && options.cache.as_ref().is_none_or(is_place)
     }
@@ -90,6 +92,7 @@ impl Expansion<'_> {
         });
         let (argument_checks, permit) = (self.argument_checks(), self.permit(&batch));
         let (rules, body) = (self.with_rules(&hygienic!(__permit), &hygienic!(__permit)), self.pinned_body());
+        let follow = self.follow();
         let argument = self.function.argument(&list.unraw().to_string());
         let narrow = match argument.and_then(|list| list.ty.as_ref()) {
             Some(Type::Reference(reference)) => {
@@ -113,6 +116,7 @@ impl Expansion<'_> {
             #constants
             #shape
             #argument_checks
+            #follow
             #narrow
             #rebind #list = __missing;
             #rules
@@ -137,9 +141,10 @@ impl Expansion<'_> {
         }
     }
 
+    /// Those that are known before the body.
     pub(super) fn tags(&self) -> TokenStream {
-        let tags = self.options.tags.iter().map(|tag| self.keys.build(tag));
-        quote!([#(#tags),*])
+        let tags = self.options.tags.iter().filter(|tag| !self.uses_result(tag)).map(|tag| self.keys.build(tag));
+        self.with_row_tags(quote!([#(#tags),*]))
     }
 
     /// What only a miss needs.

@@ -1,4 +1,5 @@
-//! The options that are evaluated in each call: `ttl` as an expression or a closure, `unless` and `fallback_if`.
+//! The options that are evaluated in each call: `ttl` as an expression or a closure, `unless`, `fallback_if`, and tags
+//! from the result.
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
@@ -7,6 +8,7 @@ use syn::visit::Visit;
 use syn::visit_mut::VisitMut;
 use syn::{Expr, ExprClosure, Ident, PathArguments, ReceiverKind, Stmt, Type};
 
+use super::keys::Fragments;
 use super::{Expansion, at, hygienic};
 use crate::signature::{BoundNames, ungroup};
 use crate::tokens;
@@ -16,6 +18,15 @@ impl Expansion<'_> {
     pub(super) fn with_rules(&self, name: &TokenStream, runner: &TokenStream) -> TokenStream {
         let mut kept = Vec::new();
         let mut calls = TokenStream::new();
+        let mut fragments = Fragments::default();
+        if self.has_result_tags() {
+            let templates = self.options.tags.iter().filter(|tag| self.uses_result(tag));
+            let tags: TokenStream =
+                templates.map(|tag| self.keys.each_from_result(tag, &mut fragments, &hygienic!(__tags.push))).collect();
+            let rows = self.row_tags_of_result(&mut fragments);
+            calls.extend(hygienic!(.result_tags(move |__result, __tags| { #tags #rows })));
+        }
+        let fragments = fragments.statements;
         if let Some(ttl) = &self.options.ttl_expression {
             // Only a bound of `Fn` gives a closure's parameter its type.
             let method = if may_be_closure(ttl) { quote!(ttl_of_value) } else { quote_spanned!(at(ttl.span())=> ttl) };
@@ -35,9 +46,15 @@ impl Expansion<'_> {
         let compare =
             (!has_unnamed_value(&self.function.output)).then(|| hygienic!(.compare(|__traits| __traits.comparison())));
         hygienic! {
+            #fragments
             #(#kept)*
             let #name = #runner #compare #calls;
         }
+    }
+
+    pub(super) fn has_result_tags(&self) -> bool {
+        self.options.tags.iter().any(|tag| self.uses_result(tag))
+            || self.options.reads.iter().any(|read| self.is_from_result(read))
     }
 
     /// A closure runs after the body, so it gets its own copy of each part of an argument that the body takes.

@@ -4,8 +4,8 @@ use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::Type;
 
+use super::keys::Fragments;
 use super::{Expansion, at, hygienic};
-use crate::template::Template;
 use crate::{checks, tokens};
 
 /// Statements that record changes in `__changes`: before the body, and once its result is known.
@@ -27,12 +27,13 @@ impl Expansion<'_> {
 
     pub(super) fn evict(&self) -> TokenStream {
         let mut changes = Changes::default();
-        let mut fragments = 0;
+        let mut fragments = Fragments::default();
         for (method, templates) in [(quote!(evict), &self.options.keys), (quote!(evict_tag), &self.options.tags)] {
             for template in templates {
                 if self.uses_result(template) {
-                    let key = self.key_from_result(template, &mut changes.before, &mut fragments);
-                    changes.after.extend(hygienic!(__changes.#method(#key);));
+                    let take = hygienic!(__changes.#method);
+                    changes.after.extend(self.keys.each_from_result(template, &mut fragments, &take));
+                    changes.before.extend(std::mem::take(&mut fragments.statements));
                     changes.awaited.get_or_insert_with(|| template.text.clone());
                 } else {
                     let key = self.keys.build(template);
@@ -77,26 +78,6 @@ impl Expansion<'_> {
             quote_spanned!(at(name.span())=> #(#cfgs)* #private::advice(&#deref #name).write_in_transaction();)
         });
         checks.collect()
-    }
-
-    fn uses_result(&self, template: &Template) -> bool {
-        template.placeholders().any(|placeholder| placeholder.root == "result")
-            && self.function.argument("result").is_none()
-    }
-
-    /// The body may consume the arguments, so their parts of the key are written out before it.
-    fn key_from_result(&self, template: &Template, before: &mut TokenStream, fragments: &mut usize) -> TokenStream {
-        let private = self.private(Span::call_site());
-        self.keys.build_with(template, |placeholder| {
-            let write = self.keys.write(placeholder);
-            if placeholder.root == "result" {
-                return write;
-            }
-            *fragments += 1;
-            let fragment = tokens::numbered("__fragment", *fragments);
-            before.extend(hygienic!(let #fragment = { let mut __key = #private::KeyBuilder::new(); #write __key };));
-            hygienic!(__key.append(&#fragment);)
-        })
     }
 
     fn admit(&self, changes: &mut Changes) {

@@ -12,6 +12,7 @@ const FORMAT: u8 = 1;
 /// These share a byte with the encoding, so a release that lacks them sees an unknown encoding, and misses.
 const COMPRESSED: u8 = 0x10;
 const ENCRYPTED: u8 = 0x20;
+const RESULT_TAGS: u8 = 0x40;
 /// The header's length without tag tokens.
 pub(crate) const FIXED_BYTES: usize = 36;
 /// Where the two times start. They end the fixed bytes.
@@ -25,6 +26,8 @@ pub(crate) struct Header {
     pub encoding: Encoding,
     pub is_compressed: bool,
     pub is_encrypted: bool,
+    /// The payload starts with their names.
+    pub has_result_tags: bool,
     pub is_absent: bool,
     pub version: u32,
     pub fingerprint: u64,
@@ -76,7 +79,9 @@ impl Header {
     /// The header, and the payload after it.
     pub fn encode(&self, payload: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(FIXED_BYTES + self.tag_tokens.len() * 8 + payload.len());
-        let flags = (u8::from(self.is_compressed) * COMPRESSED) | (u8::from(self.is_encrypted) * ENCRYPTED);
+        let flags = (u8::from(self.is_compressed) * COMPRESSED)
+            | (u8::from(self.is_encrypted) * ENCRYPTED)
+            | (u8::from(self.has_result_tags) * RESULT_TAGS);
         bytes.extend([FORMAT, self.encoding as u8 | flags, u8::from(self.is_absent), self.tag_tokens.len() as u8]);
         bytes.extend(self.version.to_be_bytes());
         bytes.extend(self.fingerprint.to_be_bytes());
@@ -95,9 +100,10 @@ impl Header {
         let [FORMAT, encoding, is_absent @ 0..=1, tags, ..] = *fixed else { return None };
         let (tokens, payload) = rest.split_at_checked(usize::from(tags) * 8)?;
         let header = Self {
-            encoding: Encoding::from_id(encoding & !(COMPRESSED | ENCRYPTED))?,
+            encoding: Encoding::from_id(encoding & !(COMPRESSED | ENCRYPTED | RESULT_TAGS))?,
             is_compressed: encoding & COMPRESSED != 0,
             is_encrypted: encoding & ENCRYPTED != 0,
+            has_result_tags: encoding & RESULT_TAGS != 0,
             is_absent: is_absent == 1,
             version: number(&fixed[4..8]) as u32,
             fingerprint: number(&fixed[8..16]),
@@ -139,6 +145,7 @@ mod tests {
                 encoding: Encoding::from_id(random.u8(1..=3)).unwrap(),
                 is_compressed: random.bool(),
                 is_encrypted: random.bool(),
+                has_result_tags: random.bool(),
                 is_absent: random.bool(),
                 version: random.u32(..),
                 fingerprint: random.u64(..),

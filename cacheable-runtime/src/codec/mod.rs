@@ -12,6 +12,7 @@ mod header;
 #[cfg(feature = "encryption")]
 mod keyring;
 mod read_back;
+pub(crate) mod tag_names;
 mod walk;
 mod weight;
 

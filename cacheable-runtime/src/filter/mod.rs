@@ -160,7 +160,10 @@ impl LiveFilter {
     {
         let filter = self.stored().ok_or_else(|| Error::setting("filter", "a custom filter cannot be rebuilt"))?;
         let members = async { self.collect(filter.layout, open()).await };
-        self.store.rebuild_filter(filter, members).await?.ok_or_else(|| self.failed("Redis lost part of it"))
+        self.store
+            .rebuild_filter(filter, members)
+            .await?
+            .ok_or_else(|| self.failed("it was reset meanwhile, or Redis lost part of it"))
     }
 
     async fn collect(

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::FilterHandle;
 pub use super::setting_values::{duration as parse_duration, mode as parse_mode};
-use crate::codec::{Encoding, Envelope, Header};
+use crate::codec::{Encoding, Envelope, Header, tag_names};
 use crate::error::Error;
 use crate::filter::{Filter, LiveFilter};
 use crate::inner::Cache;
@@ -17,6 +17,11 @@ use crate::store::redis::Redis;
 pub use crate::store::redis::{Finding, Severity};
 use crate::store::{Membership, Part, TtlHash};
 use crate::tuning::Mode;
+#[cfg(feature = "postgres")]
+use crate::{
+    dependency::TableName,
+    follower::{Source, doctor, migration},
+};
 
 /// What Redis holds for a key. A time of `Duration::MAX` is no expiry.
 pub struct Inspection<T> {
@@ -82,9 +87,13 @@ fn content<T: DeserializeOwned + Send>(cache: &Cache, key: &Key, bytes: &[u8]) -
         Header::decode(bytes).ok_or_else(|| format!("{} bytes that are not an entry", bytes.len()))?;
     let payload = Envelope::open(cache.inner.tuning.envelope.as_deref(), key, &header, payload)
         .map_err(|error| error.to_string())?;
+    let payload = match header.has_result_tags {
+        true => tag_names::decode(&payload).ok_or("the names of its tags are damaged")?.2,
+        false => &payload,
+    };
     Ok(Content {
         value: (!header.is_absent)
-            .then(|| header.encoding.decode(&payload))
+            .then(|| header.encoding.decode(payload))
             .transpose()
             .map_err(|error| format!("does not decode: {error}"))?,
         codec: if header.encoding == Encoding::Json { "Json" } else { "MessagePack" },
@@ -133,4 +142,47 @@ pub async fn set_fleet_mode(cache: &Cache, mode: Mode) -> Result<(), Error> {
 
 pub async fn diagnose(cache: &Cache) -> Result<Vec<Finding>, Error> {
     Ok(redis(cache)?.diagnose().await)
+}
+
+/// The database of a builder's `follow`, for commands that look at it without following it.
+#[cfg(feature = "postgres")]
+pub struct Database {
+    source: Option<Source>,
+    publication: String,
+}
+
+#[cfg(feature = "postgres")]
+impl Database {
+    /// Gives the builder back without `follow`.
+    pub fn take_from(mut builder: super::Builder) -> Result<(super::Builder, Self), Error> {
+        let database = Self { source: builder.source()?, publication: builder.follow.publication().to_owned() };
+        builder.follow.url = None;
+        Ok((builder, database))
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.source.is_some()
+    }
+
+    pub async fn diagnose(&self, cache: &Cache) -> Vec<Finding> {
+        let Some(source) = &self.source else { return Vec::new() };
+        doctor::diagnose(source, &cache.inner.store).await
+    }
+
+    /// For the tables that are given, as a schema, a name and columns, and for those that processes have asked for.
+    pub async fn migration(
+        &self,
+        cache: &Cache,
+        given: Vec<(Option<String>, String, Vec<String>)>,
+    ) -> Result<Vec<String>, Error> {
+        let mut wanted = migration::Wanted::new();
+        for (schema, name, columns) in given {
+            wanted.entry(TableName { schema, name }).or_default().extend(columns);
+        }
+        migration::add_requested(&cache.inner.store, &mut wanted).await?;
+        match &self.source {
+            Some(source) => Ok(migration::fitted(source, &wanted).await?),
+            None => Ok(migration::in_general(&self.publication, &wanted)),
+        }
+    }
 }

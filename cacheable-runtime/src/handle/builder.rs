@@ -11,6 +11,8 @@ use futures_util::TryFutureExt;
 use crate::codec::{Codec, Envelope};
 use crate::error::Error;
 use crate::filter::{Filter, Filters};
+#[cfg(feature = "postgres")]
+use crate::follower::{self, FollowSettings, Follower, Source};
 use crate::inner::{Cache, Parts};
 use crate::key::{Key, check_name};
 use crate::monitor::Monitor;
@@ -43,6 +45,8 @@ pub struct Builder {
     prefix: String,
     tuning: Tuning,
     envelope: Envelope,
+    #[cfg(feature = "postgres")]
+    pub(super) follow: FollowSettings,
     filters: Vec<Filter>,
     pub(super) monitor: Option<Monitor>,
 }
@@ -60,6 +64,8 @@ impl Builder {
             access: Access::default(),
             prefix: "cache".to_owned(),
             envelope: Envelope::default(),
+            #[cfg(feature = "postgres")]
+            follow: FollowSettings::default(),
             filters: Vec::new(),
             monitor: None,
             tuning: Tuning::default(),
@@ -154,6 +160,52 @@ impl Builder {
     #[cfg(feature = "tls")]
     pub fn tls_server_name(mut self, name: impl Into<String>) -> Self {
         self.access.tls.server_name = Some(name.into().trim().to_owned());
+        self
+    }
+
+    /// Follows this PostgreSQL primary, and evicts for functions with `reads`. Of all processes that do, one at a time
+    /// leads. The URL is like `postgres://user:password@host/database?sslmode=verify-full`, and must not lead to a pooler.
+    ///
+    /// `docs/following.md` says how to prepare the database.
+    #[cfg(feature = "postgres")]
+    pub fn follow(mut self, url: impl Into<String>) -> Self {
+        self.follow.url = Some(url.into());
+        self
+    }
+
+    /// The URL of each replica that bodies can read. The follower evicts only once all of them have a commit.
+    #[cfg(feature = "postgres")]
+    pub fn replicas(mut self, urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.follow.replicas = urls.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// The publication to follow. `cacheable` by default.
+    #[cfg(feature = "postgres")]
+    pub fn publication(mut self, name: impl Into<String>) -> Self {
+        self.follow.publication = Some(name.into().trim().to_lowercase());
+        self
+    }
+
+    /// The replication slot. By default its name comes from the prefix and the database's name. Two Redis deployments with
+    /// the same prefix need a slot each.
+    #[cfg(feature = "postgres")]
+    pub fn slot(mut self, name: impl Into<String>) -> Self {
+        self.follow.slot = Some(name.into().trim().to_lowercase());
+        self
+    }
+
+    /// Lets the follower create its slot while `max_slot_wal_keep_size` is unlimited. If all followers then stop, the
+    /// database's disk fills up.
+    #[cfg(feature = "postgres")]
+    pub fn allow_unlimited_wal(mut self, allow: bool) -> Self {
+        self.follow.allows_unlimited_wal = allow;
+        self
+    }
+
+    /// How far the follower may be behind before functions with `reads` stop using their entries. 5 s by default.
+    pub fn max_lag(mut self, lag: Duration) -> Self {
+        self.tuning.max_lag = lag;
         self
     }
 
@@ -302,10 +354,16 @@ impl Builder {
     /// Connects, and starts the cache's tasks.
     ///
     /// # Errors
-    /// If a setting is wrong, or Redis refuses the credentials or the cache's scripts. If Redis is merely unreachable, the
-    /// cache logs a warning and starts degraded.
+    /// If a setting is wrong, or Redis refuses the credentials or the cache's scripts, or the database of `follow` is not
+    /// set up to be followed. If either is merely unreachable, the cache logs a warning and starts degraded.
     pub async fn build(self) -> Result<Cache, Error> {
         self.validate()?;
+        #[cfg(feature = "postgres")]
+        let source = self.source()?;
+        #[cfg(feature = "postgres")]
+        if let Some(source) = &source {
+            follower::check_server(source).await?;
+        }
         let tasks = match &self.place {
             Some(Place::Redis(_)) => Tasks::with_own_thread()
                 .map_err(|error| Error::setting("build", format_args!("cannot start the cache's thread: {error}")))?,
@@ -325,10 +383,20 @@ impl Builder {
         stop_on_failure.disarm();
         subscribe(&cache).await;
         cache.inner.filters.start_rebuilds(&cache.inner.tuning, &cache.inner.tasks);
+        #[cfg(feature = "postgres")]
+        if let Some(source) = source {
+            start_follower(&cache, source);
+        }
         reporting::start_monitor(&cache.inner);
         #[cfg(feature = "metrics")]
         reporting::start_metrics(&cache.inner, prefix);
         Ok(cache)
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(super) fn source(&self) -> Result<Option<Source>, Error> {
+        let prefix = (!matches!(self.place, Some(Place::Memory))).then_some(self.prefix.as_str());
+        self.follow.source(prefix, self.tuning.max_lag)
     }
 
     pub(crate) fn isolated(mut self) -> Cache {
@@ -375,6 +443,7 @@ impl Builder {
                 (Duration::from_millis(1)..=DAY).contains(&tuning.redis_timeout),
                 "must be from 1 ms to a day",
             ),
+            ("max_lag", (Duration::from_secs(1)..=DAY).contains(&tuning.max_lag), "must be from 1 s to a day"),
             ("outage_ttl", tuning.outage_ttl <= DAY, "must be a day at most"),
             ("replica_lag", tuning.replica_lag <= DAY, "must be a day at most"),
             ("max_unlocked_loads", (1..=1_000_000).contains(&tuning.max_unlocked_loads), "must be from 1 to 1,000,000"),
@@ -407,6 +476,18 @@ async fn subscribe(cache: &Cache) {
     switch::follow_fleet(cache.inner.store.clone(), &cache.inner.tasks, set_mode).await;
     let listener: Arc<dyn Listener> = cache.inner.near.clone();
     cache.inner.store.subscribe(Arc::downgrade(&listener)).await;
+}
+
+#[cfg(feature = "postgres")]
+fn start_follower(cache: &Cache, source: Source) {
+    let inner = &cache.inner;
+    let follower = Follower {
+        source: Arc::new(source),
+        store: inner.store.clone(),
+        invalidator: Arc::clone(&inner.invalidator),
+        following: Arc::clone(&inner.following),
+    };
+    follower.start(&inner.tasks);
 }
 
 impl fmt::Debug for Builder {

@@ -222,6 +222,27 @@ impl Cache {
     }
 }
 
+/// Following a database.
+impl Cache {
+    /// Waits until the follower has evicted for every commit before this call. A function with `reads` then returns
+    /// nothing older, in this process. Call it where a writer must read its own write.
+    ///
+    /// With `follow` it takes a few milliseconds. A process without that waits for the follower's next heartbeat, which
+    /// takes up to 2 s.
+    ///
+    /// # Errors
+    /// If the database does not answer, or the follower has not got there within `max_lag` and a second.
+    pub async fn caught_up(&self) -> Result<(), Error> {
+        let inner = &self.inner;
+        inner.following.caught_up().await?;
+        // What this process holds goes by message. No message comes for a dependency that is between two tokens.
+        if inner.following.lacks_a_token() || !inner.store.hear_all(inner.tuning.redis_timeout).await {
+            inner.near.clear();
+        }
+        Ok(())
+    }
+}
+
 /// Tenants and the off switch.
 impl Cache {
     /// A cache with keys, tags, filters' members and locks of its own. It shares this one's connections, memory, limits,

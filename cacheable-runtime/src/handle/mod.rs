@@ -5,6 +5,8 @@ pub mod admin;
 mod builder;
 mod cache;
 mod callers;
+#[cfg(feature = "postgres")]
+mod check_reads;
 mod entry;
 mod filter;
 #[cfg(feature = "tower")]
@@ -16,6 +18,8 @@ mod transaction;
 
 pub use self::builder::Builder;
 pub use self::callers::Callers;
+#[cfg(feature = "postgres")]
+pub use self::check_reads::check_reads;
 pub use self::entry::EntryHandle;
 pub use self::filter::FilterHandle;
 pub use self::lock::LockGuard;

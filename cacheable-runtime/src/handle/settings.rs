@@ -15,6 +15,17 @@ const ENV_PREFIX: &str = "CACHEABLE_";
 
 type Apply = fn(Builder, &str, &Settings) -> Result<Builder, String>;
 
+/// A setting that is refused unless the crate has this feature.
+macro_rules! with_feature {
+    ($feature:literal, $apply:expr) => {{
+        #[cfg(feature = $feature)]
+        let apply: Apply = $apply;
+        #[cfg(not(feature = $feature))]
+        let apply: Apply = |_, _, _| Err(concat!("needs the `", $feature, "` feature of cacheable-runtime").into());
+        apply
+    }};
+}
+
 /// Each setting, and what it does to the builder. Some only serve another.
 #[rustfmt::skip]
 const TABLE: &[(&str, Apply)] = &[
@@ -26,10 +37,16 @@ const TABLE: &[(&str, Apply)] = &[
     ("password",           |b, v, s| Ok(b.credentials(s.get("user").unwrap_or_default().trim(), v))),
     ("password_file",      password_file),
     ("user",               |b, _, s| s.get("password").or(s.get("password_file")).map(|_| b).ok_or("needs `password` or `password_file`".into())),
-    ("root_certificate",   tls::root_certificate),
-    ("client_certificate", tls::client_certificate),
+    ("root_certificate",   with_feature!("tls", tls::root_certificate)),
+    ("client_certificate", with_feature!("tls", tls::client_certificate)),
     ("client_key",         |b, _, s| s.get("client_certificate").map(|_| b).ok_or("needs `client_certificate`".into())),
-    ("tls_server_name",    tls::server_name),
+    ("tls_server_name",    with_feature!("tls", tls::server_name)),
+    ("follow",             with_feature!("postgres", |b, v, _| Ok(b.follow(v)))),
+    ("replicas",           with_feature!("postgres", |b, v, _| Ok(b.replicas(list(v))))),
+    ("publication",        with_feature!("postgres", |b, v, _| Ok(b.publication(v)))),
+    ("slot",               with_feature!("postgres", |b, v, _| Ok(b.slot(v)))),
+    ("allow_unlimited_wal", with_feature!("postgres", |b, v, _| Ok(b.allow_unlimited_wal(flag(v)?)))),
+    ("max_lag",            |b, v, _| Ok(b.max_lag(duration(v)?))),
     ("prefix",             |b, v, _| Ok(b.prefix(v))),
     ("mode",               |b, v, _| Ok(b.mode(mode(v)?))),
     ("functions",          functions),
@@ -43,8 +60,8 @@ const TABLE: &[(&str, Apply)] = &[
     ("max_unlocked_loads", |b, v, _| Ok(b.max_unlocked_loads(count(v)?))),
     ("local_capacity",     |b, v, _| Ok(b.local_capacity(bytes(v)?))),
     ("codec",              |b, v, _| Ok(b.codec(codec(v)?))),
-    ("compress_above",     compress_above),
-    ("encryption_keys",    encryption_keys),
+    ("compress_above",     with_feature!("compression", |b, v, _| Ok(b.compress_above(bytes(v)?.try_into().unwrap_or(usize::MAX))))),
+    ("encryption_keys",    with_feature!("encryption", encryption_keys)),
     ("audit",              |b, v, _| Ok(b.audit(share(v)?))),
     ("hot_rate",           |b, v, _| Ok(b.hot_rate(count(v)?))),
     ("monitor",            |b, v, _| Ok(if flag(v)? { b.monitor_by_default() } else { b.without_monitor() })),
@@ -165,16 +182,6 @@ fn password_file(builder: Builder, path: &str, settings: &Settings) -> Result<Bu
     }
 }
 
-#[cfg(feature = "compression")]
-fn compress_above(builder: Builder, size: &str, _: &Settings) -> Result<Builder, String> {
-    Ok(builder.compress_above(usize::try_from(bytes(size)?).unwrap_or(usize::MAX)))
-}
-
-#[cfg(not(feature = "compression"))]
-fn compress_above(_: Builder, _: &str, _: &Settings) -> Result<Builder, String> {
-    Err("needs the `compression` feature of cacheable-runtime".into())
-}
-
 /// The message quotes nothing, since the text is a secret.
 #[cfg(feature = "encryption")]
 fn encryption_keys(builder: Builder, keys: &str, _: &Settings) -> Result<Builder, String> {
@@ -184,11 +191,6 @@ fn encryption_keys(builder: Builder, keys: &str, _: &Settings) -> Result<Builder
     };
     let keys: Option<Vec<_>> = keys.split([',', '\n']).filter(|key| !key.trim().is_empty()).map(parse).collect();
     Ok(builder.encryption_keys(keys.ok_or("expected keys like `2:<64 hex digits>,1:<64 hex digits>`")?))
-}
-
-#[cfg(not(feature = "encryption"))]
-fn encryption_keys(_: Builder, _: &str, _: &Settings) -> Result<Builder, String> {
-    Err("needs the `encryption` feature of cacheable-runtime".into())
 }
 
 #[cfg(feature = "tls")]
@@ -214,16 +216,6 @@ mod tls {
 
     pub fn server_name(builder: Builder, name: &str, _: &Settings) -> Result<Builder, String> {
         Ok(builder.tls_server_name(name))
-    }
-}
-
-#[cfg(not(feature = "tls"))]
-mod tls {
-    pub use self::{refuse as client_certificate, refuse as root_certificate, refuse as server_name};
-    use super::{Builder, Settings};
-
-    pub fn refuse(_: Builder, _: &str, _: &Settings) -> Result<Builder, String> {
-        Err("needs the `tls` feature of cacheable-runtime".into())
     }
 }
 

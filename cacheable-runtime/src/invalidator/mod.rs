@@ -133,6 +133,15 @@ impl Invalidator {
         self.tasks.spawn_drained(async move { invalidator.conclude(&[invalidation], &[sent.await]) });
     }
 
+    /// Removes tags whose entries are not built from each other, so that it needs no fences. It retries nothing.
+    #[cfg(feature = "postgres")]
+    pub async fn evict_unrelated_tags(&self, tags: &[Key]) -> StoreResult<()> {
+        self.evictions.fetch_add(tags.len() as u64, Ordering::Relaxed);
+        let results = in_chunks(tags, |tag| self.store.remove(tag, Removal::Tag)).await;
+        tags.iter().for_each(|tag| self.near.invalidate(tag, Removal::Tag));
+        results.into_iter().collect()
+    }
+
     /// Removes every entry. What it cannot reach, or is cancelled before, goes to the retry queue.
     pub async fn clear(self: &Arc<Self>) -> Result<(), Error> {
         let slots = self.store.slots();

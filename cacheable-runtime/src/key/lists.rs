@@ -66,7 +66,10 @@ pub(crate) fn distinct_tags(tags: &[Key]) -> Option<Vec<Key>> {
             if !distinct.contains(&tag) {
                 distinct.push(tag);
             }
+            if distinct.len() > MAX_TAGS {
+                return None;
+            }
         }
     }
-    (distinct.len() <= MAX_TAGS).then_some(distinct)
+    Some(distinct)
 }

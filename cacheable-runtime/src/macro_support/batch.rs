@@ -69,6 +69,14 @@ pub struct BatchPermit<F, Id, T> {
 type Permitted<F, Id, T> = WithRules<BatchPermit<F, Id, T>, T>;
 
 impl<F> Shape<F> {
+    /// As [`no_value`](Self::no_value), for one id's value.
+    pub fn no_row<'a, T>(self) -> Option<&'a T>
+    where
+        F: RequiredForm<Value: Map<Value = T>>,
+    {
+        None
+    }
+
     pub fn batch<'a, Id, T>(self, site: &'static Site, policy: &'a Policy, target: Target<'a>) -> Batch<'a, F, Id, T>
     where
         F: RequiredForm<Value: Map<Id = Id, Value = T>>,

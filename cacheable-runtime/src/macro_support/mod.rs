@@ -4,6 +4,8 @@
 
 mod batch;
 mod read;
+mod reads;
 mod write;
 
 pub use self::read::{LocalResult, LookupResult};
+pub use self::reads::Reads;

@@ -53,6 +53,10 @@ impl Site {
         self
     }
 
+    pub(crate) fn name(&self) -> &'static str {
+        (self.name)()
+    }
+
     pub(crate) fn load_limit(&self) -> Option<usize> {
         self.max_loads.map(|limit| limit as usize)
     }
@@ -102,6 +106,8 @@ pub(crate) enum Warning {
     Unreadable,
     Unstorable,
     NoLocalCopy,
+    NoResultTags,
+    Unfollowed,
     LostEviction,
 }
 
@@ -155,6 +161,10 @@ impl Function {
         self.warn_once(Warning::Unstorable, key, reason);
     }
 
+    pub fn has_warned(&self, warning: Warning) -> bool {
+        self.has_warned[warning as usize].load(Ordering::Relaxed)
+    }
+
     pub fn warn_once(&self, warning: Warning, key: &dyn Display, reason: &dyn Display) {
         if self.has_warned[warning as usize].swap(true, Ordering::Relaxed) {
             return;
@@ -164,10 +174,16 @@ impl Function {
             Warning::Unreadable => "an entry could not be read, so it is a miss",
             Warning::Unstorable => "a value could not be stored, so it was only returned",
             Warning::NoLocalCopy => "a value is too large for a local copy, so its hits go to Redis",
+            Warning::NoResultTags => "a value with tags from its result was not stored",
+            Warning::Unfollowed => "something that a function reads is not followed, so it runs uncached",
             Warning::LostEviction => "an eviction was lost, so an old value may stay until it expires",
         };
         // A decoder's message can quote what was stored.
         let reason: String = reason.to_string().chars().take(400).collect();
+        let has_no_key = matches!(warning, Warning::NoResultTags | Warning::Unfollowed);
+        if has_no_key {
+            return tracing::warn!(function = self.name, ?reason, "{what}");
+        }
         let reason = self.shown(&reason).to_string();
         tracing::warn!(function = self.name, key = %self.shown(key), ?reason, "{what}");
     }

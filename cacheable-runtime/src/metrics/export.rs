@@ -21,6 +21,16 @@ pub(crate) fn export(stats: &Stats, before: &Stats, prefix: &str) {
     for (name, _, level) in levels(stats) {
         metrics::gauge!(name, "cache" => prefix.to_owned()).set(level as f64);
     }
+    if let Some(lag) = stats.follow_lag {
+        for (name, description, level) in [
+            ("cacheable_follow_lag_seconds", "How far the follower is behind the database.", lag.as_secs_f64()),
+            ("cacheable_retained_wal_bytes", "The WAL that is kept for the follower.", stats.retained_wal_bytes as f64),
+            ("cacheable_follower", "1 in the process that follows the database.", f64::from(stats.is_follower)),
+        ] {
+            metrics::gauge!(name, "cache" => prefix.to_owned()).set(level);
+            metrics::describe_gauge!(name, description);
+        }
+    }
     describe(stats);
 }
 

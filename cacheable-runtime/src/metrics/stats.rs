@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -112,6 +113,12 @@ pub struct Stats {
     pub pending_changes: u64,
     /// Calls that wait for room under `max_loads` or `max_unlocked_loads`.
     pub queued_loads: u64,
+    /// How far the follower is behind the database, at most. `None` if this process has heard of no follower.
+    pub follow_lag: Option<Duration>,
+    /// The WAL that the database keeps for the follower's slot.
+    pub retained_wal_bytes: u64,
+    /// Whether this process is the one that follows the database.
+    pub is_follower: bool,
     /// Entries in this process's memory.
     pub local_entries: u64,
     /// Their estimated size.

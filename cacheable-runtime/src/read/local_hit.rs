@@ -9,7 +9,7 @@ use crate::inner::{Cache, Inner};
 use crate::instance::Instance;
 use crate::key::Key;
 use crate::metrics::{Count, Site};
-use crate::policy::Policy;
+use crate::policy::{Policy, Standing};
 use crate::table::{Bucket, CompactKey, EntryType, Offer, ReadTime, TypeStamp};
 use crate::trace;
 
@@ -47,7 +47,11 @@ pub(crate) fn get<T: Clone, Output>(
     tags: &[Key],
     to_output: impl Fn(Option<T>) -> Option<Output>,
 ) -> Result<Output, Purpose> {
-    let query = Query { site, policy, key, tags, entry_type: EntryType::new(typed.erased.id, policy.version, tags) };
+    if matches!(policy.standing, Standing::Lapsed | Standing::Unfollowed) {
+        return Err(Purpose::Call);
+    }
+    let entry_type = EntryType::new(typed.erased.id, policy.version, tags).with_result_tags(policy.result_tags);
+    let query = Query { site, policy, key, tags, entry_type };
     let mut output = None;
     let purpose = offer(target, &query, &mut |offer| {
         output = match offer {
@@ -119,6 +123,7 @@ impl Query<'_> {
         let rules_out = |context: &Context| {
             context.loader_call.is_some()
                 || context.is_refreshing
+                || (policy.has_reads() && context.deferred.is_some())
                 || ((inner.store.is_shared() || !inner.tuning.replica_lag.is_zero()) && context.is_inside_load())
                 || context.skips_cache(cache, key, self.tags)
         };
@@ -168,7 +173,8 @@ pub(crate) fn get_arc<T>(
     Reader { site, policy, typed }: Reader<'_, T>,
     key: impl FnOnce() -> Option<CompactKey>,
 ) -> Option<T> {
-    let restore = typed.from_shortcut.filter(|_| !policy.local.is_zero() && policy.hot_ttl.is_zero())?;
+    let is_simple = policy.hot_ttl.is_zero() && policy.result_tags == 0 && !policy.has_reads();
+    let restore = typed.from_shortcut.filter(|_| !policy.local.is_zero() && is_simple)?;
     let CompactKey([first, second, third]) = key()?;
     let stamp = TypeStamp::new(typed.erased.id, policy.version);
     restore(clone_shortcut(target.resolve(None)?, site, stamp, first, second, third)?)

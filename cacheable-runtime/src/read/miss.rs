@@ -13,6 +13,7 @@ use super::request::Purpose;
 use super::search::{Route, Search};
 use crate::codec::Stored;
 use crate::metrics::Count;
+use crate::result_tags::Watch;
 use crate::single_flight::{Flight, FlightResult, Lane, Role, SharedAnswer, Validity};
 use crate::store::{Lock, LockAttempt, LockRequest, Store, StoreError, StoreResult, Waiter};
 use crate::time::{CoarseInstant, SeqNo};
@@ -102,14 +103,26 @@ impl Miss {
             match self.decide().await {
                 Decision::Answer(value) => Attempt::Answer(value),
                 Decision::Load(lock) => {
-                    if lock.is_some() {
-                        self.owned.lag_left = self.search.lag_left().await;
-                    }
-                    Attempt::Permit(self.into_permit(lock))
+                    let can_store = lock.is_some() && self.prepare_to_store().await;
+                    Attempt::Permit(self.into_permit(lock.filter(|_| can_store)))
                 }
                 Decision::Wait(blocker) => Attempt::Blocked(self, blocker),
             }
         })
+    }
+
+    /// Learns what can be learned only between the grant and the body. False if the result could not be stored.
+    async fn prepare_to_store(&mut self) -> bool {
+        self.owned.lag_left = self.search.lag_left().await;
+        let request = &self.search.request;
+        if request.spec.policy.result_tags == 0 {
+            return true;
+        }
+        if let Ok(Some(store)) = self.search.store() {
+            let lag = request.inner().tuning.replica_lag;
+            self.owned.watch = Watch::start(&request.cache, request.function(), store, lag).await;
+        }
+        self.owned.watch.is_some()
     }
 
     async fn decide(&mut self) -> Decision {
@@ -159,6 +172,7 @@ impl Miss {
     async fn seize_lock(&mut self) -> Option<Lock> {
         let request = &self.search.request;
         if request.purpose == Purpose::Force
+            && self.search.route == Route::Normal
             && let Ok(Some(store)) = self.search.store()
             && let Ok(LockAttempt::Granted(lock)) = store.lock(&request.spec, LockRequest::Put).await
         {
@@ -194,7 +208,9 @@ impl Miss {
         let Some(filter) = inner.filters.named(&name) else { return false };
         let asked_at = inner.near.sequence.next();
         let can_ask = self.search.route == Route::Normal || filter.is_custom();
-        if !can_ask || inner.invalidator.has_pending_admit(&name, member) {
+        // The follower admits new rows only to the filter outside all namespaces.
+        let lacks_admits = request.spec.policy.has_reads() && request.namespace().is_some();
+        if !can_ask || lacks_admits || inner.invalidator.has_pending_admit(&name, member) {
             return false;
         }
         match filter.may_contain(member).await {

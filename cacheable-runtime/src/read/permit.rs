@@ -17,6 +17,7 @@ use crate::inner::Cache;
 use crate::invalidator::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::metrics::Count;
+use crate::result_tags::Watch;
 use crate::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
 use crate::store::{Lock, Removal, Writer};
 use crate::time::{CoarseInstant, SeqNo};
@@ -32,6 +33,8 @@ pub(super) struct Ownership {
     pub lock: Option<Lock>,
     /// For `replica_lag`: read after the lock was granted.
     pub lag_left: Duration,
+    /// For tags from the result: started after the lock was granted.
+    pub watch: Option<Box<Watch>>,
     pub leader: Option<Leader>,
 }
 
@@ -162,6 +165,7 @@ impl Load {
             keys: all.iter().map(|load| load.spec().key.clone()).collect(),
             tags: Default::default(),
             is_load: true,
+            has_reads: request.spec.policy.has_reads(),
             has_used_backup: false.into(),
             permit_of: room.function.as_ref().map(|_| request.site),
             has_unlocked_permit: room.unlocked.is_some(),
@@ -226,9 +230,17 @@ impl Load {
     }
 
     /// Gives the latest point at which the value is known to have been current, or `None` if the store refused it.
-    async fn store(&self, lock: Lock, loaded: &Loaded, value: &Stored) -> Option<SeqNo> {
-        let search = &self.permit.search;
-        let (inner, spec) = (search.request.inner(), self.spec());
+    async fn store(&mut self, mut lock: Lock, loaded: &Loaded, value: &Stored) -> Option<SeqNo> {
+        let LoadPermit { owned, search, .. } = &mut *self.permit;
+        let mut with_result_tags = None;
+        if let Some(watch) = &owned.watch {
+            let request = &search.request;
+            let (spec, cells) =
+                watch.finish(&request.cache, request.function(), &mut lock, &request.spec, loaded).await?;
+            search.local_tags = search.local_tags.and(&cells);
+            with_result_tags = Some(spec);
+        }
+        let (inner, spec) = (search.request.inner(), with_result_tags.as_ref().unwrap_or(&search.request.spec));
         let sent = inner.near.sequence.next();
         let sent_at = inner.local.now();
         let writer = match search.request.purpose {
@@ -255,7 +267,10 @@ impl Load {
     /// The body has failed. Gives the stale value, if there is one to answer with.
     pub fn fail(&mut self) -> Option<Stored> {
         self.give_up();
-        self.permit.search.stale_answer()
+        let search = &mut self.permit.search;
+        // It may answer only now, so it becomes the stale value only now.
+        search.stale = search.stale.take().or(search.last_resort.take().map(Stale::Backup));
+        search.stale_answer()
     }
 
     /// The body's error says that the stale value is no longer true, so no call may get it. The eviction is not awaited,
@@ -263,8 +278,9 @@ impl Load {
     pub fn discard_stale(&mut self) {
         let search = &mut self.permit.search;
         let purpose = search.request.purpose;
-        // Those calls pass over an entry that is there.
-        if search.stale.take().is_some() || purpose.ignores_entry() || purpose == Purpose::Refresh {
+        let had_stale = search.stale.take().is_some() | search.last_resort.take().is_some();
+        // The other calls pass over an entry that is there.
+        if had_stale || purpose.ignores_entry() || purpose == Purpose::Refresh {
             self.permit.search.request.inner().invalidator.deliver_unawaited(self.eviction());
         }
     }

@@ -11,6 +11,7 @@ use crate::error::Overloaded;
 use crate::inner::{Cache, Inner};
 use crate::metrics::{Count, Function, Site};
 use crate::namespace::Namespace;
+use crate::policy::Standing;
 use crate::time::{CoarseInstant, SeqNo};
 use crate::trace::{self, Tier};
 
@@ -83,7 +84,9 @@ impl Request {
         let context = Context::current();
         let inner = &cache.inner;
         let function = inner.functions.of(site);
-        let is_caching = inner.caches(function);
+        // A transaction evicts nothing for `reads`, so it could not know which hits it has made old.
+        let hides_writes = declared.policy.has_reads() && context.deferred.is_some();
+        let is_caching = inner.caches(function) && declared.policy.standing != Standing::Unfollowed && !hides_writes;
         let mut request = Box::new(Self {
             spec: EntrySpec::new(declared, cache.own_namespace(), function, &inner.tuning)?,
             purpose,

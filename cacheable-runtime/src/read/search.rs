@@ -1,16 +1,19 @@
 //! Looking for the entry. A call looks first without a lock, and again each time that it asks for the lock.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
 use super::request::{Purpose, Request};
 use crate::codec::Stored;
+use crate::key::Key;
 use crate::metrics::{Count, Warning};
 use crate::near::CopyGuard;
+use crate::policy::Standing;
 use crate::single_flight::{FlightResult, Lane, Role, SharedAnswer, Validity};
 use crate::store::{EntryId, Found, Part, Seen, Store, StoreError, StoreResult};
-use crate::table::TagCells;
+use crate::table::{LogMark, TagCells};
 use crate::time::{CoarseInstant, SeqNo};
 
 /// A request, and what it has learned so far.
@@ -18,10 +21,14 @@ pub(crate) struct Search {
     pub request: Box<Request>,
     pub(super) route: Route,
     pub(super) stale: Option<Stale>,
+    /// A backup that is served only after a load has failed, since the follower no longer vouches for it.
+    pub(super) last_resort: Option<Stored>,
     /// The entry that was seen and not used. Looking again finds only a newer one.
     pub(super) rejected: Option<EntryId>,
     /// The tags in the near cache, captured before the read or load that they guard.
     pub(super) local_tags: TagCells,
+    /// Taken with them, for the tags that an entry names itself.
+    log_mark: LogMark,
     /// It has skipped the first look, so the store may have a fresh entry.
     pub(super) has_not_looked: bool,
     /// When the call's `wait` runs out. It counts from the first wait.
@@ -32,7 +39,7 @@ pub(crate) struct Search {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Route {
     Normal,
-    /// The store is away. Values are kept in memory for their `outage_ttl`, which spares the database.
+    /// The store is away, or the follower is behind. Values are kept in memory for their `outage_ttl`, which spares the database.
     Degraded,
     /// No store. A request failed, but the store may still receive evictions, which a memory store would miss.
     Bypass,
@@ -58,10 +65,19 @@ pub(super) enum Lookup {
 
 impl Search {
     fn new(request: Box<Request>) -> Self {
+        let route = match request.spec.policy.standing {
+            Standing::Lapsed if request.inner().store.is_shared() && !request.context.is_inside_load() => {
+                Route::Degraded
+            }
+            Standing::Lapsed => Route::Bypass,
+            _ => Route::Normal,
+        };
         Self {
             request,
-            route: Route::Normal,
+            route,
             stale: None,
+            last_resort: None,
+            log_mark: LogMark::default(),
             rejected: None,
             local_tags: TagCells::default(),
             has_not_looked: false,
@@ -125,14 +141,37 @@ impl Search {
         }
         // Each call reads the backup itself: one that was read before the call began may have been evicted since.
         let wants_backup = !self.request.spec.policy.fallback.is_zero() && self.request.purpose != Purpose::Peek;
-        if wants_backup && self.stale.is_none() {
+        if wants_backup && self.request.spec.policy.standing == Standing::Lapsed {
+            self.last_resort = Box::pin(self.read_last_resort()).await;
+        } else if wants_backup && self.stale.is_none() {
             match self.get(Part::Backup).await? {
-                Some(Seen::Usable(backup)) => self.stale = Some(Stale::Backup(backup.value)),
+                Some(Seen::Usable(backup)) if self.may_trust(&backup) => self.stale = Some(Stale::Backup(backup.value)),
                 Some(Seen::Unusable { reason: Some(reason), .. }) => self.count_unreadable(&reason),
                 _ => {}
             }
         }
         Ok(None)
+    }
+
+    /// A dead database stops the follower just when a backup is needed.
+    async fn read_last_resort(&self) -> Option<Stored> {
+        let (inner, spec) = (self.request.inner(), &self.request.spec);
+        inner.invalidator.check_delivered(&spec.key, &spec.tags).ok()?;
+        if let Seen::Usable(backup) = inner.store.get(spec, Part::Backup).await.ok()?? {
+            Some(backup.value)
+        } else {
+            None
+        }
+    }
+
+    /// The checks that can be made only after the read.
+    #[inline(always)]
+    fn may_trust(&self, found: &Found) -> bool {
+        let (inner, spec) = (self.request.inner(), &self.request.spec);
+        let is_delivered = |tags: &Arc<Vec<Key>>| inner.invalidator.check_delivered(&spec.key, tags).is_ok();
+        // A new connection may have reached a server that lacks evictions.
+        let has_reconnected = matches!(spec.policy.standing, Standing::Current { connections } if connections != inner.store.connections());
+        !has_reconnected && found.id.result_tags.as_ref().is_none_or(is_delivered)
     }
 
     async fn read_value(&mut self) -> StoreResult<Option<Found>> {
@@ -238,9 +277,14 @@ impl Search {
             }
         };
         // The load around this call may have begun after its own key's lag, and would keep the value for a whole TTL.
-        if self.may_be_from_lagging_replica(&found) && self.request.context.is_inside_load() {
+        let is_too_short = self.may_be_from_lagging_replica(&found) && self.request.context.is_inside_load();
+        if is_too_short || !self.may_trust(&found) {
             self.rejected = Some(found.id);
             return None;
+        }
+        if let Some(tags) = found.id.result_tags.as_ref().filter(|_| !self.request.spec.policy.local.is_zero()) {
+            let cells = self.request.inner().local.capture_tags_at(tags, self.log_mark, Duration::ZERO);
+            self.local_tags = self.local_tags.and(&cells);
         }
         let spec = &self.request.spec;
         let refresh_at = spec.refresh_at(&found.value, found.expires_at, found.ttl);
@@ -280,6 +324,9 @@ impl Search {
 
     pub(super) fn capture_tags(&mut self) {
         self.local_tags = self.request.inner().near.capture_tags(&self.request.spec.tags);
+        if self.request.spec.policy.result_tags != 0 {
+            self.log_mark = self.request.inner().local.mark_tag_log();
+        }
     }
 
     /// For `local`. The value was current at `current_at`.
@@ -329,8 +376,12 @@ impl Search {
         }
     }
 
-    pub(super) fn shared_answer(&self, value: &Stored, validity: Validity) -> SharedAnswer {
+    pub(super) fn shared_answer(&self, value: &Stored, mut validity: Validity) -> SharedAnswer {
         let spec = &self.request.spec;
+        // Its tags from the result may not be among `local_tags`.
+        if spec.policy.result_tags != 0 {
+            validity.recent_until = CoarseInstant::PAST;
+        }
         SharedAnswer {
             value: value.clone(),
             entry_type: spec.entry_type,

@@ -107,6 +107,7 @@ async fn save_as(writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bo
         comparison: Comparison::default(),
         ttl: None,
         ttl_of_value: None,
+        result_tags: Vec::new(),
         is_excluded: false,
         is_from_backup: false,
         lag_left: Duration::ZERO,

@@ -4,10 +4,12 @@
 //! arrived.
 
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::types::Listener;
 use super::waiters::Waiters;
@@ -45,6 +47,23 @@ pub(super) enum Lost<Error> {
     NoListener,
 }
 
+/// Callers that wait for a heartbeat. After the first, heartbeats never rest.
+#[derive(Default)]
+pub(super) struct HeartbeatRequests {
+    asked: AtomicU64,
+    answered: watch::Sender<u64>,
+    is_wanted: Notify,
+}
+
+impl HeartbeatRequests {
+    /// False if no heartbeat that was sent after this call comes back in time.
+    pub async fn wait_for_next(&self, limit: Duration) -> bool {
+        let own = self.asked.fetch_add(1, Ordering::SeqCst) + 1;
+        self.is_wanted.notify_one();
+        timeout(limit, self.answered.subscribe().wait_for(|&answered| answered >= own)).await.is_ok()
+    }
+}
+
 pub(super) struct Heartbeat {
     pub listener: Weak<dyn Listener>,
     pub waiters: Arc<Waiters>,
@@ -57,7 +76,9 @@ impl Heartbeat {
         let listener = || self.listener.upgrade().ok_or(Lost::NoListener);
         loop {
             let next = Instant::now() + INTERVAL;
-            if self.waiters.is_subscribed() && !listener()?.has_copies() {
+            let requests = &self.waiters.heartbeats;
+            let asked = requests.asked.load(Ordering::SeqCst);
+            if self.waiters.is_subscribed() && asked == 0 && !listener()?.has_copies() {
                 subscription.rest().await.map_err(Lost::Failed)?;
             } else {
                 let coverage = subscription.cover_primaries().await.map_err(Lost::Failed)?;
@@ -68,8 +89,9 @@ impl Heartbeat {
                 }
                 listener()?.coherent_until(sent_at + TTL - CoarseInstant::LAG);
                 self.waiters.set_subscribed(true);
+                requests.answered.send_replace(asked);
             }
-            sleep_until(next).await;
+            let _ = timeout_at(next, requests.is_wanted.notified()).await;
         }
     }
 

@@ -48,7 +48,7 @@ use self::redis::Redis;
 use self::simulated::Simulated;
 pub(crate) use self::types::{
     Clearing, EntryId, Fence, Field, FilterRef, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
-    QueuedReload, Removal, Saved, Seen, StoreError, StoreResult, TtlChange, TtlHash, Writer,
+    QueuedReload, RecordCopy, Removal, Saved, Seen, StoreError, StoreResult, TtlChange, TtlHash, Writer,
 };
 pub(crate) use self::waiters::Waiter;
 use crate::entry::{EntrySpec, Loaded};
@@ -211,6 +211,14 @@ impl Lock {
         dispatch!(self, lock => lock.store(spec, loaded, writer).await, memory => Ok(lock.store(spec, loaded, writer)))
     }
 
+    /// Notes the present state of more tags, as the grant did for the others.
+    pub async fn add_tags(&mut self, tags: &[Key]) -> StoreResult<()> {
+        dispatch!(self, lock => lock.add_tags(tags).await, memory => {
+            lock.add_tags(tags);
+            Ok(())
+        })
+    }
+
     /// Frees the lock, and keeps reloads off the key for a time.
     pub fn cool_down(self, time: Duration) {
         dispatch!(self, lock => lock.cool_down(time));
@@ -231,6 +239,13 @@ impl Store {
     /// Starts to pass other processes' invalidations to the listener, and waits for the first attempt to subscribe.
     pub async fn subscribe(&self, listener: Weak<dyn Listener>) {
         dispatch!(self, store => store.subscribe(listener).await, memory => ());
+    }
+
+    /// Waits until the listener has heard of every invalidation so far, or has been told that it missed some. False if that
+    /// does not happen in time.
+    pub async fn hear_all(&self, limit: Duration) -> bool {
+        dispatch!(self, store => store.waiters.is_subscribed() && store.waiters.heartbeats.wait_for_next(limit).await,
+            memory => true)
     }
 
     /// A slot is a set of keys that one server holds. Outside Cluster there is only slot 0.
@@ -325,7 +340,7 @@ impl Store {
         members: impl Future<Output = Result<Members, Error>>,
     ) -> Result<Option<u64>, Error> {
         dispatch_unsimulated!(self, store => store.filter(filter).rebuild(members).await,
-            memory => store.filter_to_rebuild(filter.name).rebuild(filter.layout, members).await.map(Some))
+            memory => store.filter_to_rebuild(filter.name).rebuild(filter.layout, members).await)
     }
 }
 
@@ -398,5 +413,26 @@ impl Store {
     pub async fn write_field(&self, hash: TtlHash, field: Field) -> StoreResult<Option<bool>> {
         dispatch_unsimulated!(self, store => store.write_field(hash, &field).await,
             memory => Ok(store.hashes[hash as usize].write(field, hash.capacity())))
+    }
+}
+
+/// The follower's record.
+impl Store {
+    /// Counts the connections to primaries so far. A new one may have reached a server that lacks writes.
+    #[inline]
+    pub fn connections(&self) -> u32 {
+        self.as_redis().map_or(0, Redis::connections)
+    }
+
+    /// One for each primary.
+    pub async fn read_record(&self) -> StoreResult<Vec<RecordCopy>> {
+        dispatch_unsimulated!(self, store => store.read_record().await, memory => Ok(vec![store.record_copy(None)]))
+    }
+
+    /// `None` if any of the copies is no longer as it was read, or the primaries have changed.
+    #[cfg(feature = "postgres")]
+    pub async fn replace_record(&self, changes: Vec<(&RecordCopy, Vec<u8>)>) -> StoreResult<Option<Vec<RecordCopy>>> {
+        dispatch_unsimulated!(self, store => store.replace_record(changes).await,
+            memory => Ok(Some(changes.into_iter().map(|(_, new)| store.record_copy(Some(new))).collect())))
     }
 }

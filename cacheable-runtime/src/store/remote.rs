@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::Either;
+use futures_util::future::{Either, try_join_all};
 
 use super::fetched::{Fetched, Read};
 use super::held_locks::HeldLocks;
@@ -79,6 +79,10 @@ pub(crate) trait Server: Send + Sync + 'static {
 
 pub(super) async fn get(server: &impl Server, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
     let Read { value, tags } = read(server, &spec.key, part, &spec.tags, spec.size.bytes()).await?;
+    if let Some(fetched) = value.as_ref().filter(|_| spec.policy.result_tags != 0) {
+        let seen = decode_with_result_tags(server, spec, fetched, tokens_of(&tags), |_| server.is_sharded());
+        return Ok(Some(Box::pin(seen).await?));
+    }
     Ok(value.map(|fetched| decode(server, spec, &fetched, tokens_of(&tags).as_ref(), |_| server.is_sharded())))
 }
 
@@ -122,7 +126,7 @@ fn decode(
     let bytes = fetched.bytes();
     spec.size.observe(bytes.len());
     let header = bytes[..bytes.len().min(FIXED_BYTES)].into();
-    let id = EntryId { write_id: Header::write_id_of(bytes), header, needs_recheck: false };
+    let id = EntryId { write_id: Header::write_id_of(bytes), header, needs_recheck: false, result_tags: None };
     let open = || -> Result<_, BoxError> {
         let (header, payload) = spec.open_entry(bytes)?;
         let has_its_tags = tokens == Some(&header.tag_tokens);
@@ -139,6 +143,36 @@ fn decode(
         Ok(None) => Seen::Unusable { id: EntryId { needs_recheck: needs_recheck(id.write_id), ..id }, reason: None },
         Err(reason) => Seen::Unusable { id, reason: Some(reason) },
     }
+}
+
+/// The same for an entry that names more tags itself. Reading those takes another round trip.
+async fn decode_with_result_tags(
+    server: &impl Server,
+    spec: &EntrySpec,
+    fetched: &Fetched,
+    tokens: Option<TagTokens>,
+    needs_recheck: impl FnOnce(u64) -> bool,
+) -> StoreResult<Seen> {
+    let (digest, names) = spec.result_tags_in(fetched.bytes()).unwrap_or((spec.policy.result_tags, Vec::new()));
+    let tokens = match tokens.filter(|_| digest == spec.policy.result_tags) {
+        Some(tokens) => {
+            let reads: Vec<_> = together(|| names.iter().map(|tag| server.get(tag, Part::Tag, &[], 0)).collect());
+            let values: Vec<_> = try_join_all(reads).await?.into_iter().map(|read| read.value).collect();
+            tokens_of(&values).map(|more| joined(tokens, more))
+        }
+        None => None,
+    };
+    let mut seen = decode(server, &spec.with_result_tags(&names), fetched, tokens.as_ref(), needs_recheck);
+    if let Seen::Usable(found) = &mut seen {
+        found.id.result_tags = Some(Arc::new(names));
+    }
+    Ok(seen)
+}
+
+fn joined(mut tokens: TagTokens, more: TagTokens) -> TagTokens {
+    tokens.extend(more);
+    tokens.sort_unstable();
+    tokens
 }
 
 /// Tries for the lock and reads the tags, in one round trip.
@@ -162,6 +196,11 @@ pub(super) async fn lock<S: Server>(
         lock
     };
     let needs_recheck = |write_id| server.is_sharded() && rejected.is_none_or(|rejected| rejected.write_id != write_id);
+    if let (LockAttempt::Found(bytes), 1..) = (&attempt, spec.policy.result_tags) {
+        let fetched = Fetched::Own(bytes.clone());
+        let seen = decode_with_result_tags(&**server, spec, &fetched, Some(tokens), needs_recheck).await?;
+        return Ok(LockAttempt::Found(seen));
+    }
     Ok(attempt.map(with_tags, |bytes| decode(&**server, spec, &Fetched::Own(bytes), Some(&tokens), needs_recheck)))
 }
 
@@ -256,7 +295,8 @@ pub(super) async fn remove_if_current(
     tags: &[Key],
     id: &EntryId,
 ) -> StoreResult<bool> {
-    let read = read(server, key, Part::Value, tags, 0).await?;
+    let tags: Vec<Key> = tags.iter().chain(id.result_tags.iter().flat_map(|more| more.iter())).cloned().collect();
+    let read = read(server, key, Part::Value, &tags, 0).await?;
     let header = read.value.as_ref().and_then(|fetched| Header::decode(fetched.bytes()));
     let has_its_tags = header.is_some_and(|(header, _)| Some(header.tag_tokens) == tokens_of(&read.tags));
     Ok(has_its_tags && server.discard(key, id.write_id).await?)
@@ -309,6 +349,13 @@ impl<S: Server> Lock<S> {
             self.server.discard(&self.key, Header::write_id_of(bytes)).await?;
         }
         Ok(Saved { is_accepted, ttls, refusal })
+    }
+
+    pub async fn add_tags(&mut self, tags: &[Key]) -> StoreResult<()> {
+        let ttl = self.server.held_locks().longest_life();
+        let tokens = together(|| hold_tags(&*self.server, tags, ttl, || Some(token()))).await?;
+        self.tag_tokens = joined(std::mem::take(&mut self.tag_tokens), tokens.ok_or(StoreError::BadReply)?);
+        Ok(())
     }
 
     pub fn cool_down(mut self, time: Duration) {

@@ -1,5 +1,6 @@
 //! The words of the storage interface: what its operations take and give.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashSet;
@@ -112,6 +113,8 @@ pub(crate) struct EntryId {
     pub(super) header: SmallVec<[u8; FIXED_BYTES]>,
     /// Its tags looked evicted, but they were read apart from it, maybe before its load created them.
     pub(super) needs_recheck: bool,
+    /// The tags that the entry names itself. In memory, entries point to their tags, so there are none.
+    pub result_tags: Option<Arc<Vec<Key>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -230,6 +233,8 @@ pub(crate) enum TtlChange {
 pub(crate) trait Listener: Send + Sync {
     fn evicted(&self, key: &Key);
     fn tag_evicted(&self, tag: &Key);
+    /// The message of an eviction that this process sent.
+    fn own_tag_evicted(&self, _tag: &Key) {}
     /// Everything was evicted, or messages may have been lost.
     fn cleared(&self);
     /// Whether it has local copies, or is likely to have some soon. Otherwise it needs no heartbeat.
@@ -296,13 +301,15 @@ pub(crate) enum TtlHash {
     Callers,
     /// Each process's report for `top`.
     Reports,
+    /// What processes ask the follower to follow.
+    Dependencies,
 }
 
 impl TtlHash {
     pub const fn capacity(self) -> usize {
         match self {
             Self::Callers => 10_000,
-            Self::Reports => 1_000,
+            Self::Reports | Self::Dependencies => 1_000,
         }
     }
 }
@@ -313,4 +320,19 @@ pub(crate) struct Field {
     pub ttl: Duration,
     /// Writing an empty one removes the field.
     pub text: String,
+}
+
+/// The follower's record as one primary has it.
+pub(crate) struct RecordCopy {
+    /// A hash tag that leads to that primary.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    pub place: String,
+    /// They start with a version, which is new in each write.
+    pub bytes: Vec<u8>,
+    /// Milliseconds on the primary's clock.
+    pub now: u64,
+}
+
+impl RecordCopy {
+    pub const VERSION_BYTES: usize = 16;
 }

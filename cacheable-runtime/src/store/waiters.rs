@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::timeout;
 
+use super::heartbeat::HeartbeatRequests;
 use crate::key::Key;
 
 #[derive(Default)]
@@ -18,6 +19,7 @@ pub(super) struct Waiters {
     is_subscribed: AtomicBool,
     /// Set when the first attempt to subscribe has ended.
     pub has_tried_subscribing: SetOnce<()>,
+    pub heartbeats: HeartbeatRequests,
 }
 
 /// Hears that a key's lock was freed.

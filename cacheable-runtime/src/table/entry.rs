@@ -35,6 +35,12 @@ impl EntryType {
         }
     }
 
+    /// `digest` is a policy's `result_tags`.
+    #[inline(always)]
+    pub fn with_result_tags(self, digest: u64) -> Self {
+        Self { has_tags: self.has_tags || digest != 0, digest: self.digest.wrapping_add(digest), ..self }
+    }
+
     /// An entry in a namespace has a hidden tag.
     pub fn in_namespace(self) -> Self {
         Self { has_tags: true, ..self }

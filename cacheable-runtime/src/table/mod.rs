@@ -10,6 +10,7 @@ mod index;
 mod s3fifo;
 mod shard;
 mod shard_lock;
+mod tag_log;
 mod tags;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,6 +25,7 @@ use self::compact_key::Hashed;
 pub(crate) use self::entry::{Entry, EntryType, Lifetime, TypeStamp};
 use self::shard::Shard;
 use self::shard_lock::ShardLock;
+pub(crate) use self::tag_log::{LogMark, TagLog};
 pub(crate) use self::tags::TagCells;
 use self::tags::Tags;
 use crate::key::Key;
@@ -167,7 +169,21 @@ impl Table {
     }
 
     pub fn evict_tag(&self, tag: &Key) {
-        self.tags.evict(tag);
+        self.tags.evict(tag, self.now());
+    }
+
+    pub fn tag_log(&self) -> &TagLog {
+        &self.tags.log
+    }
+
+    pub fn mark_tag_log(&self) -> LogMark {
+        self.tags.log.mark(self.now())
+    }
+
+    /// Captures the tags as if it were still at the mark. With a `lag`, it is as if it were that much earlier.
+    pub fn capture_tags_at(&self, tags: &[Key], mark: LogMark, lag: Duration) -> TagCells {
+        let cells = self.tags.capture(tags);
+        if self.tags.log.are_untouched(tags, mark, lag) { cells } else { TagCells::dead() }
     }
 
     /// Entries, and their weight in bytes.

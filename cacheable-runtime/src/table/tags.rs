@@ -6,7 +6,9 @@ use std::sync::{Arc, Weak};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::TagLog;
 use crate::key::Key;
+use crate::time::CoarseInstant;
 
 /// Whether each of an entry's tags has been evicted since it was captured. The pointer is thin, since most
 /// entries have none.
@@ -19,20 +21,32 @@ impl TagCells {
         self.0.as_ref().is_none_or(|cells| cells.iter().all(|evicted| !evicted.load(Ordering::Acquire)))
     }
 
+    /// For tags that may have been evicted already.
+    pub fn dead() -> Self {
+        Self(Some(Arc::new(vec![Arc::new(AtomicBool::new(true))])))
+    }
+
+    pub fn and(&self, other: &Self) -> Self {
+        Self(Some(Arc::new(self.0.iter().chain(&other.0).flat_map(|cells| cells.iter().cloned()).collect())))
+    }
+
     pub fn len(&self) -> usize {
         self.0.as_ref().map_or(0, |cells| cells.len())
     }
 }
 
 #[derive(Default)]
-pub(super) struct Tags(Mutex<HashMap<Box<[u8]>, Weak<AtomicBool>>>);
+pub(super) struct Tags {
+    cells: Mutex<HashMap<Box<[u8]>, Weak<AtomicBool>>>,
+    pub log: TagLog,
+}
 
 impl Tags {
     pub fn capture(&self, tags: &[Key]) -> TagCells {
         if tags.is_empty() {
             return TagCells::default();
         }
-        let mut cells = self.0.lock();
+        let mut cells = self.cells.lock();
         // Sweeping just before the table would grow keeps it in proportion to the tags in use.
         if cells.len() + tags.len() > cells.capacity() {
             cells.retain(|_, cell| cell.strong_count() > 0);
@@ -49,9 +63,11 @@ impl Tags {
         TagCells(Some(Arc::new(tags.iter().map(cell).collect())))
     }
 
-    pub fn evict(&self, tag: &Key) {
+    pub fn evict(&self, tag: &Key, now: CoarseInstant) {
+        // First, so that whoever captures the tag too late to see its cell die sees this.
+        self.log.note(tag, now);
         // The lock is held to the end, so that a second evictor cannot return before the first has marked the cell.
-        let mut cells = self.0.lock();
+        let mut cells = self.cells.lock();
         if let Some(evicted) = cells.remove(tag.as_bytes()).as_ref().and_then(Weak::upgrade) {
             evicted.store(true, Ordering::Release);
         }

@@ -12,6 +12,7 @@ pub(crate) mod detach;
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
@@ -22,6 +23,7 @@ use crate::inner::Cache;
 use crate::invalidator::Invalidation;
 use crate::key::{Key, text_of};
 use crate::metrics::{Count, Site, Warning};
+use crate::result_tags::Watch;
 use crate::store::{Lock, LockAttempt, LockRequest, Removal, Writer};
 use crate::trace;
 
@@ -104,6 +106,8 @@ impl Changes {
 pub(crate) struct Write {
     pub changes: Changes,
     put: Option<(EntrySpec, Lock)>,
+    /// For a put with tags from its result.
+    watch: Option<Box<Watch>>,
     context: Context,
     /// Collects the invalidations of the attributes that are stacked on this one, so that all are delivered as one.
     own: Postponed,
@@ -113,17 +117,21 @@ impl Write {
     pub fn begin(changes: Changes, put: Option<EntrySpec>) -> BoxFuture<'static, Box<Self>> {
         Box::pin(async move {
             let context = Context::current();
-            let mut lock = None;
+            let (mut lock, mut watch) = (None, None);
             if let Some(cache) = changes.cache.as_ref().filter(|_| context.deferred.is_none()) {
                 // A row is visible from its commit, which is before the admit that follows the body.
                 let _ = cache.inner.invalidator.deliver(changes.admits()).await;
                 if let Some(spec) = &put
                     && let Ok(LockAttempt::Granted(granted)) = cache.inner.store.lock(spec, LockRequest::Put).await
                 {
-                    lock = Some(granted);
+                    if spec.policy.result_tags != 0 {
+                        let function = cache.inner.functions.of(changes.site);
+                        watch = Watch::start(cache, function, &cache.inner.store, Duration::ZERO).await;
+                    }
+                    lock = (spec.policy.result_tags == 0 || watch.is_some()).then_some(granted);
                 }
             }
-            Box::new(Self { changes, put: put.zip(lock), context, own: Postponed::new() })
+            Box::new(Self { changes, put: put.zip(lock), watch, context, own: Postponed::new() })
         })
     }
 
@@ -144,6 +152,7 @@ impl Write {
                 keys: removed(Removal::Evict),
                 tags: removed(Removal::Tag),
                 is_load: self.put.is_some(),
+                has_reads: false,
                 has_used_backup: false.into(),
                 permit_of: None,
                 has_unlocked_permit: false,
@@ -179,10 +188,15 @@ impl Write {
     }
 
     /// False if the put's key is still to be evicted.
-    async fn store(&self, cache: &Cache, spec: &EntrySpec, lock: Lock, loaded: &Loaded) -> bool {
+    async fn store(&self, cache: &Cache, spec: &EntrySpec, mut lock: Lock, loaded: &Loaded) -> bool {
         let function = cache.inner.functions.of(self.changes.site);
         let span = trace::put(function.name, function.shown(&spec.key));
-        let saved = lock.store(spec, loaded, Writer::Put).await;
+        let mut with_result_tags = None;
+        if let Some(watch) = &self.watch {
+            let Some((spec, _)) = watch.finish(cache, function, &mut lock, spec, loaded).await else { return false };
+            with_result_tags = Some(spec);
+        }
+        let saved = lock.store(with_result_tags.as_ref().unwrap_or(spec), loaded, Writer::Put).await;
         let is_stored = saved.as_ref().is_ok_and(|saved| saved.is_accepted && saved.ttls.is_some());
         trace::conclude(&span, if is_stored { "stored" } else { "evicted" }, cache.inner.store.tier());
         cache.inner.near.invalidate(&spec.key, Removal::Evict);

@@ -18,6 +18,8 @@ pub(crate) struct MemoryFilter(RwLock<State>);
 struct State {
     live: Option<Generation>,
     rebuilds: usize,
+    /// A rebuild from before a reset may lack what the reset stands for.
+    resets: u64,
     /// The changes since the oldest rebuild under way began.
     journal: HashMap<u64, bool>,
 }
@@ -89,24 +91,27 @@ impl MemoryFilter {
     }
 
     pub fn reset(&self) {
-        self.0.write().live = None;
+        let mut state = self.0.write();
+        state.live = None;
+        state.resets += 1;
     }
 
     pub async fn rebuild(
         &self,
         layout: Layout,
         members: impl Future<Output = Result<Members, Error>>,
-    ) -> Result<u64, Error> {
+    ) -> Result<Option<u64>, Error> {
         self.0.write().rebuilds += 1;
         let rebuild = Rebuild(self);
+        let resets = self.0.read().resets;
         let members = members.await?;
-        rebuild.finish(layout.grown_for(members.count()), &members.by_shard);
-        Ok(members.count() as u64)
+        let is_kept = rebuild.finish(layout.grown_for(members.count()), &members.by_shard, resets);
+        Ok(is_kept.then_some(members.count() as u64))
     }
 }
 
 impl Rebuild<'_> {
-    fn finish(self, layout: Layout, shards: &[Vec<u64>]) {
+    fn finish(self, layout: Layout, shards: &[Vec<u64>], resets: u64) -> bool {
         let set = match layout {
             Layout::Bloom { capacity, rate } => {
                 Set::Bloom(BloomFilter::with_false_pos(rate).expected_items(capacity as usize))
@@ -118,7 +123,11 @@ impl Rebuild<'_> {
         next.members = shards.iter().map(|shard| shard.len() as u64).sum();
         let mut state = self.0.0.write();
         state.journal.iter().for_each(|(&code, &is_present)| next.change(code, is_present));
-        state.live = Some(next);
+        let is_kept = state.resets == resets;
+        if is_kept {
+            state.live = Some(next);
+        }
+        is_kept
     }
 }
 

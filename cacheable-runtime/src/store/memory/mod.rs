@@ -19,7 +19,9 @@ use parking_lot::{Mutex, MutexGuard};
 use self::filter::MemoryFilter;
 use self::queues::Queues;
 use self::ttl_hash::MemoryHash;
-use super::types::{EntryId, Fence, Found, LockAttempt, LockRequest, Part, Removal, Saved, Seen, TtlChange, Writer};
+use super::types::{
+    EntryId, Fence, Found, LockAttempt, LockRequest, Part, RecordCopy, Removal, Saved, Seen, TtlChange, Writer,
+};
 use super::waiters::QueueSignals;
 use super::{HEARTBEAT_TTL, marks};
 use crate::entry::{EntrySpec, Loaded};
@@ -27,7 +29,7 @@ use crate::error::BoxError;
 use crate::key::Key;
 use crate::policy::{Policy, Ttls};
 use crate::table::{Entry, Lifetime, Table, TagCells};
-use crate::time::{Clock, CoarseInstant};
+use crate::time::{Clock, CoarseInstant, millis};
 use crate::tuning::Tuning;
 
 pub(crate) struct MemoryStore {
@@ -44,7 +46,8 @@ pub(crate) struct MemoryStore {
     filters: Mutex<HashMap<String, Arc<MemoryFilter>>>,
     pub(super) queues: Queues,
     pub(super) queue_signals: QueueSignals,
-    pub(super) hashes: [MemoryHash; 2],
+    pub(super) hashes: [MemoryHash; 3],
+    record: Mutex<Vec<u8>>,
 }
 
 /// What decides who may store.
@@ -99,6 +102,7 @@ impl MemoryStore {
             queues: Queues::default(),
             queue_signals: QueueSignals::default(),
             hashes: Default::default(),
+            record: Mutex::default(),
         }
     }
 
@@ -135,22 +139,20 @@ impl MemoryStore {
         if !is_live || is_too_old || !entry.tags.are_alive() {
             return None;
         }
-        let id = EntryId { write_id: lifetime.write_id, header: Default::default(), needs_recheck: false };
+        let id = EntryId { write_id: lifetime.write_id, ..EntryId::default() };
         Some(match spec.check_decoded(&entry) {
             Ok(()) => {
                 let (expires_at, ttl) = (lifetime.expires_at, lifetime.expires_at.since(lifetime.written_at));
                 Seen::Usable(Found { id, value: entry.value, expires_at, ttl, is_from_memory: true })
             }
-            Err(reason) => Seen::Unusable { id, reason: Some(reason) },
+            // The tags of `reads` change with their tokens, which is no fault.
+            Err(reason) => Seen::Unusable { id, reason: (!spec.policy.has_reads()).then_some(reason) },
         })
     }
 
     pub(super) fn lock(self: &Arc<Self>, spec: &EntrySpec, request: LockRequest<'_>) -> LockAttempt<Lock> {
         let now = self.clock.now();
-        // In this order: a fence goes up before its tag is removed, and comes down after that.
-        let tags = self.table.capture_tags(&spec.tags);
-        let tags = spec.tags.iter().all(|tag| !self.guards(tag).is_fenced(tag, now)).then_some(tags);
-
+        let tags = self.capture_unfenced(&spec.tags);
         let mut guards = self.guards(&spec.key);
         if let LockRequest::Load { rejected, respects_cooldown, .. } = request {
             let is_new = |seen: &Seen| rejected.is_none_or(|rejected| rejected.write_id != seen.id().write_id);
@@ -170,6 +172,12 @@ impl MemoryStore {
         guards.locks.insert(spec.key.clone(), (token, now + self.max_hold));
         let granted_at = self.table.now();
         LockAttempt::Granted(Lock { store: Arc::clone(self), key: spec.key.clone(), token, granted_at, tags })
+    }
+
+    fn capture_unfenced(&self, tags: &[Key]) -> Option<TagCells> {
+        // In this order: a fence goes up before its tag is removed, and comes down after that.
+        let cells = self.table.capture_tags(tags);
+        tags.iter().all(|tag| !self.guards(tag).is_fenced(tag, self.clock.now())).then_some(cells)
     }
 
     pub fn remove(&self, key: &Key, removal: Removal) {
@@ -284,6 +292,19 @@ impl MemoryStore {
         drop(removed);
     }
 
+    /// With `new`, it replaces the record first. There is only one follower to write it.
+    pub(super) fn record_copy(&self, new: Option<Vec<u8>>) -> RecordCopy {
+        let mut record = self.record.lock();
+        if let Some(new) = new {
+            *record = new;
+        }
+        RecordCopy {
+            place: String::new(),
+            bytes: record.clone(),
+            now: millis(self.clock.now().since(CoarseInstant::PAST)),
+        }
+    }
+
     /// `None` until its first rebuild begins.
     pub(super) fn filter(&self, name: &str) -> Option<Arc<MemoryFilter>> {
         self.filters.lock().get(name).cloned()
@@ -351,6 +372,10 @@ impl Lock {
             None => {}
         }
         Saved { is_accepted, ttls, refusal }
+    }
+
+    pub fn add_tags(&mut self, tags: &[Key]) {
+        self.tags = self.tags.as_ref().zip(self.store.capture_unfenced(tags)).map(|(known, added)| known.and(&added));
     }
 
     pub fn cool_down(self, time: Duration) {

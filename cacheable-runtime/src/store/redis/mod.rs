@@ -11,6 +11,7 @@ mod lock;
 mod marks;
 mod pubsub;
 mod queue;
+mod record;
 mod script;
 mod ttl_hash;
 

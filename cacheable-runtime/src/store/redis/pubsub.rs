@@ -183,6 +183,8 @@ impl<'a> Subscriber<'a> {
                 event if event == Event::Cleared as u8 => listener.cleared(),
                 _ => {}
             }
+        } else if text.as_bytes()[0] == Event::TagEvicted as u8 {
+            self.listener.upgrade()?.own_tag_evicted(&key);
         }
         self.redis.waiters.wake(&key);
         Some(())

@@ -40,6 +40,7 @@ impl Redis {
         let name = match hash {
             TtlHash::Callers => "callers",
             TtlHash::Reports => "reports",
+            TtlHash::Dependencies => "dependencies",
         };
         let call = script.call(&[self.names.own("board", name, "")]);
         self.call(name.as_bytes(), add_arguments(call).into()).await

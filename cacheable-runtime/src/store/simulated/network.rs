@@ -164,6 +164,11 @@ impl Subscription {
             (Message::Cleared, Some(listener)) => listener.cleared(),
             _ => {}
         }
+        if let (Message::Removed(tag, Removal::Tag), Some(listener)) =
+            (message, self.listener.upgrade().filter(|_| is_own))
+        {
+            listener.own_tag_evicted(tag);
+        }
         if let Message::Unlocked(key) | Message::Removed(key, _) = message {
             self.waiters.wake(key);
         }

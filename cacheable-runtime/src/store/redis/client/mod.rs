@@ -28,7 +28,7 @@ mod topology;
 mod upkeep;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 pub(super) use self::connect_error::{ConnectError, is_crowded};
 pub(crate) use self::connector::Access;
@@ -66,6 +66,7 @@ pub(super) async fn connect(
         is_sharded: AtomicBool::new(discovery == Discovery::Cluster),
         probe_prefix,
         group_arguments,
+        connections: AtomicU32::new(0),
         errors: AtomicU64::new(0),
         outages: AtomicU64::new(0),
         cluster_down_until: AtomicInstant::default(),

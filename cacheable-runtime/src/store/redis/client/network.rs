@@ -1,6 +1,6 @@
 //! What all nodes of one cache have in common.
 
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::connector::Connector;
 use super::request::Name;
@@ -26,6 +26,8 @@ pub(crate) struct Network {
     pub probe_prefix: String,
     /// The arguments that a grouped script gets: a list for each of some equal ranges of slots.
     pub group_arguments: Vec<Vec<String>>,
+    /// Of all nodes together. It rises before a new connection is used.
+    pub connections: AtomicU32,
     pub errors: AtomicU64,
     pub outages: AtomicU64,
     /// A Cluster that is down still answers, so no breaker shows it. It counts as down until then.

@@ -243,6 +243,7 @@ impl Node {
     ) -> String {
         loop {
             self.connections.fetch_add(1, Ordering::Relaxed);
+            network.connections.fetch_add(1, Ordering::SeqCst);
             self.close_breaker();
             match self.serve(link, network, host).await {
                 End::Failed(reason) => return self.fail_connection(&reason),

@@ -6,11 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use redis::{ConnectionAddr, ConnectionInfo};
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, CertificateError};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -19,6 +16,7 @@ use tokio_rustls::TlsConnector;
 use super::connect_error::{ConnectError, is_crowded};
 use super::socket::{Socket, Stream};
 use crate::error::Error;
+use crate::tls::{client_config, parse_roots, system_roots, trusting_any};
 
 const NO_TLS: &str = "the server does not speak TLS on that port: use `redis://`, or its TLS port";
 
@@ -55,11 +53,7 @@ impl Tls {
         let server_name = server_name
             .map_err(|_| Error::setting("tls_server_name", "expected a host name, with no scheme or port"))?;
         let verifying = client_config(roots.unwrap_or_else(system_roots), settings.identity)?;
-        let mut trusting = verifying.clone();
-        let algorithms = verifying.crypto_provider().signature_verification_algorithms;
-        trusting.dangerous().set_certificate_verifier(Arc::new(AnyCertificate(algorithms)));
-        // A session that nobody verified must not be resumed by a connection that verifies.
-        trusting.resumption = rustls::client::Resumption::disabled();
+        let trusting = trusting_any(&verifying);
         Ok(Some(Self { verifying: Arc::new(verifying).into(), trusting: Arc::new(trusting).into(), server_name }))
     }
 
@@ -135,75 +129,4 @@ fn explain(error: io::Error) -> ConnectError {
         _ => return error.into(),
     };
     ConnectError::Setting(format!("TLS failed: {error}; {remedy}"))
-}
-
-fn parse_roots(pem: &[u8]) -> Result<RootCertStore, Error> {
-    let mut roots = RootCertStore::empty();
-    let are_valid = CertificateDer::pem_slice_iter(pem).all(|root| root.is_ok_and(|root| roots.add(root).is_ok()));
-    if are_valid && !roots.is_empty() {
-        Ok(roots)
-    } else {
-        Err(Error::setting("root_certificate", "expected certificates in PEM"))
-    }
-}
-
-fn system_roots() -> RootCertStore {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    roots
-}
-
-fn client_config(roots: RootCertStore, identity: Option<(Vec<u8>, Vec<u8>)>) -> Result<ClientConfig, Error> {
-    // Fails if the application has chosen a provider, which then stands.
-    #[allow(deprecated, reason = "ring needs no CMake, and an application can install another provider")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    #[allow(deprecated, reason = "it uses the provider that the application may have installed")]
-    let builder = ClientConfig::builder().with_root_certificates(roots);
-    let Some((chain, key)) = identity else { return Ok(builder.with_no_client_auth()) };
-    let wrong = |problem: &str| Error::setting("client_certificate", problem);
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(&chain).collect::<Result<_, _>>().unwrap_or_default();
-    if chain.is_empty() {
-        return Err(wrong("expected certificates in PEM"));
-    }
-    let key = PrivateKeyDer::from_pem_slice(&key).map_err(|_| wrong("expected a key in PEM, with no passphrase"))?;
-    builder.with_client_auth_cert(chain, key).map_err(|error| wrong(&format!("it does not fit its key: {error}")))
-}
-
-/// Accepts any certificate whose key the server holds.
-#[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
 }

@@ -1,0 +1,143 @@
+//! `reads`: asking the follower about each item, and making its tags.
+
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::Expr;
+use syn::spanned::Spanned;
+
+use super::keys::Fragments;
+use super::{Expansion, at, hygienic, operand};
+use crate::reads::{Condition, Read};
+use crate::tokens;
+
+impl Expansion<'_> {
+    /// Binds `__target` and `__reads`, and `__policy` anew.
+    pub(super) fn follow(&self) -> TokenStream {
+        if self.options.reads.is_empty() {
+            return TokenStream::new();
+        }
+        let (private, cache) = (self.private(Span::call_site()), self.cache());
+        let condition = self.options.condition.iter();
+        let reads = self.options.reads.iter().map(|read| self.describe(read));
+        let count = self.options.reads.len();
+        let kinds = self.options.reads.iter().flat_map(|read| &read.conditions).map(|condition| self.kind(condition));
+        hygienic! {
+            let __target = #cache;
+            #(let __target = __target.when(#condition);)*
+            let __reads = {
+                static READS: [#private::Read; #count] = [#(#reads),*];
+                &READS
+            };
+            let __kinds = [#(#kinds),*];
+            let __reads = #private::Reads::of(__target, __site, __reads, &__kinds).await;
+            let __policy = &__reads.policy(__policy);
+        }
+    }
+
+    fn describe(&self, read: &Read) -> TokenStream {
+        let optional = |text: Option<String>| match text {
+            Some(text) => quote!(::core::option::Option::Some(#text)),
+            None => quote!(::core::option::Option::None),
+        };
+        let holds_members = |member: TokenStream| {
+            matches!(&read.conditions[..], [Condition { is_list: false, value, .. }]
+                if operand(value).to_string() == member.to_string())
+        };
+        let filter = self.options.filter.as_ref().filter(|filter| holds_members(self.keys.argument(filter)));
+        let (schema, filter) = (optional(read.schema.clone()), optional(filter.map(|filter| filter.name.value())));
+        let (private, table, is_from_result) = (self.private(read.span), &read.table, self.is_from_result(read));
+        let columns = read.conditions.iter().map(|condition| &condition.column);
+        quote!(#private::Read {
+            schema: #schema, table: #table, columns: &[#(#columns),*], filter: #filter, is_from_result: #is_from_result
+        })
+    }
+
+    /// Only the value's type can tell, and a result or a batch's id has no value yet.
+    fn kind(&self, condition: &Condition) -> TokenStream {
+        let span = at(condition.value.span());
+        let private = self.private(span);
+        let each = self.options.each.as_ref();
+        let item = each.and_then(|each| {
+            let (item, list) = (tokens::find(&condition.value, &each.item.to_string())?, &each.list);
+            Some(hygienic!(let #item = #private::item(#list.iter())?;))
+        });
+        let of_shape = if each.is_some() { quote!(no_row) } else { quote!(no_value) };
+        let result = self.result_in(condition).map(|result| hygienic!(let #result = __shape.#of_shape()?;));
+        let value = match condition.is_list {
+            true => {
+                let items = items(&condition.value);
+                quote_spanned!(span=> #private::item(#items)?)
+            }
+            false => operand(&condition.value),
+        };
+        quote_spanned!(span=> #private::kind(|| { #item #result #private::kind_of(&#value) }))
+    }
+
+    /// The user's own `result`, which has its own hygiene.
+    fn result_in(&self, condition: &Condition) -> Option<syn::Ident> {
+        tokens::find(&condition.value, "result").filter(|_| self.function.argument("result").is_none())
+    }
+
+    pub(super) fn is_from_result(&self, read: &Read) -> bool {
+        read.conditions.iter().any(|condition| self.result_in(condition).is_some())
+    }
+
+    /// Adds to an array of tags those of the rows that the arguments name.
+    pub(super) fn with_row_tags(&self, declared: TokenStream) -> TokenStream {
+        if self.options.reads.is_empty() {
+            return declared;
+        }
+        let reads = self.options.reads.iter().enumerate().filter(|(_, read)| !self.is_from_result(read));
+        let pushes: TokenStream = reads
+            .map(|(index, read)| self.push_tags(read, &hygienic!(__reads.token(#index)), |_, write| write))
+            .collect();
+        let mutable = (!pushes.is_empty()).then(|| quote!(mut));
+        hygienic!({ let #mutable __tags = __reads.tags(&#declared); #pushes __tags })
+    }
+
+    /// Statements that push to `__tags` those of the rows that `__result` names.
+    pub(super) fn row_tags_of_result(&self, before: &mut Fragments) -> TokenStream {
+        let private = self.private(Span::call_site());
+        let mut statements = TokenStream::new();
+        for (index, read) in self.options.reads.iter().enumerate().filter(|(_, read)| self.is_from_result(read)) {
+            let token = tokens::numbered("__token", index);
+            before.statements.extend(hygienic!(let #token = __reads.token(#index);));
+            let result = read.conditions.iter().find_map(|condition| self.result_in(condition));
+            let pushes = self.push_tags(read, &token.to_token_stream(), |condition, write| {
+                if self.result_in(condition).is_some() { write } else { before.add(&private, &write) }
+            });
+            statements.extend(hygienic!({ let #result = __result; #pushes }));
+        }
+        statements
+    }
+
+    /// `place` is given each column's statement, and gives the one to use for it.
+    fn push_tags(
+        &self,
+        read: &Read,
+        token: &TokenStream,
+        mut place: impl FnMut(&Condition, TokenStream) -> TokenStream,
+    ) -> TokenStream {
+        let private = self.private(read.span);
+        let mut loops = Vec::new();
+        let mut writes = TokenStream::new();
+        for (index, condition) in read.conditions.iter().enumerate() {
+            let item = tokens::numbered("__item", index);
+            let value = if condition.is_list { item.to_token_stream() } else { operand(&condition.value) };
+            let write = quote_spanned!(at(condition.value.span())=> #private::column(&mut __key, &#value););
+            writes.extend(place(condition, write));
+            loops.extend(condition.is_list.then(|| (item, items(&condition.value))));
+        }
+        let mutable = (!writes.is_empty()).then(|| quote!(mut));
+        let push = hygienic!({ let #mutable __key = #private::row(#token); #writes __tags.push(__key.finish()); });
+        loops.into_iter().rfold(push, |body, (item, items)| hygienic!(for #item in #items { #body }))
+    }
+}
+
+/// A variable or a field is borrowed. Anything else, such as a call of `map`, is taken as it is.
+fn items(list: &Expr) -> TokenStream {
+    match list {
+        Expr::Path(_) | Expr::Field(_) => quote_spanned!(at(list.span())=> #list.iter()),
+        _ => list.to_token_stream(),
+    }
+}

@@ -1,0 +1,85 @@
+//! The items of `reads`, such as `users(id = id)`, `shop.posts(author_id in ids)` or `countries`.
+
+use proc_macro2::Span;
+use syn::ext::IdentExt;
+use syn::parse::{Parse, ParseStream};
+use syn::punctuated::Punctuated;
+use syn::{Error, Expr, Ident, LitStr, Result, Token, token};
+
+/// PostgreSQL cuts longer names.
+const MAX_NAME_BYTES: usize = 63;
+
+pub(crate) struct Read {
+    pub schema: Option<String>,
+    pub table: String,
+    pub conditions: Vec<Condition>,
+    pub span: Span,
+}
+
+pub(crate) struct Condition {
+    pub column: String,
+    /// `column in list`, and not `column = value`.
+    pub is_list: bool,
+    pub value: Expr,
+}
+
+pub(crate) fn list(input: ParseStream) -> Result<Vec<Read>> {
+    input.parse::<Token![=]>()?;
+    if !input.peek(token::Bracket) {
+        return Ok(vec![input.parse()?]);
+    }
+    let inside;
+    let brackets = syn::bracketed!(inside in input);
+    let reads: Vec<Read> = Punctuated::<Read, Token![,]>::parse_terminated(&inside)?.into_iter().collect();
+    if reads.is_empty() {
+        return Err(Error::new(brackets.span.join(), "name what the function reads, like `[users(id = id)]`"));
+    }
+    Ok(reads)
+}
+
+/// As in SQL, a name is lower case unless it is in quotes.
+fn name(input: ParseStream) -> Result<String> {
+    let span = input.span();
+    let name = match input.parse::<Option<LitStr>>()? {
+        Some(quoted) => quoted.value(),
+        None => Ident::parse_any(input)?.unraw().to_string().to_ascii_lowercase(),
+    };
+    if name.contains(['(', '=']) {
+        return Err(Error::new(span, "write it without quotes, like `users(id = id)`"));
+    } else if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(char::is_control) {
+        return Err(Error::new(span, "a name has 1 to 63 bytes, and no control characters"));
+    }
+    Ok(name)
+}
+
+impl Parse for Read {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let span = input.span();
+        let first = name(input)?;
+        let (schema, table) = match input.parse::<Option<Token![.]>>()? {
+            Some(_) => (Some(first), name(input)?),
+            None => (None, first),
+        };
+        let mut conditions = Vec::new();
+        if input.peek(token::Paren) {
+            let inside;
+            syn::parenthesized!(inside in input);
+            conditions.extend(Punctuated::<Condition, Token![,]>::parse_terminated(&inside)?);
+        }
+        Ok(Self { schema, table, conditions, span })
+    }
+}
+
+impl Parse for Condition {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let span = input.span();
+        let column = name(input)?;
+        let is_list = input.parse::<Option<Token![in]>>()?.is_some();
+        if !is_list && (input.peek(Token![==]) || input.parse::<Option<Token![=]>>()?.is_none()) {
+            let message =
+                format!("write `{column} = value` or `{column} in list`; for any other test, read the bare table");
+            return Err(Error::new(span, message));
+        }
+        Ok(Self { column, is_list, value: input.parse()? })
+    }
+}

@@ -1,0 +1,87 @@
+//! What `reads` declares, and what readers and the follower tell each other about it. Nothing here does I/O.
+//!
+//! A dependency is a table and some of its columns. While the follower follows it, it has a token. A tag is that token and
+//! the columns' values, so a new token evicts all of the dependency's entries at once.
+
+mod column;
+mod record;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::column::is_row_tag;
+#[cfg(feature = "postgres")]
+pub(crate) use self::column::tag_of_row;
+pub use self::column::{Kind, column, item, kind, kind_of, row};
+#[cfg_attr(not(feature = "postgres"), allow(unused_imports))]
+pub(crate) use self::record::{Answer, Record, State};
+
+/// One item of `reads`, as generated code has it.
+#[doc(hidden)]
+pub struct Read {
+    pub schema: Option<&'static str>,
+    pub table: &'static str,
+    pub columns: &'static [&'static str],
+    /// The function's filter, if the one column holds its members.
+    pub filter: Option<&'static str>,
+    pub is_from_result: bool,
+}
+
+/// Exactly as the catalog spells it. Without a schema, the follower's search path decides.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct TableName {
+    pub schema: Option<String>,
+    pub name: String,
+}
+
+/// Its JSON is its name in Redis.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Dependency {
+    pub table: TableName,
+    pub columns: Vec<(String, Kind)>,
+    /// New values of the column are admitted to it.
+    pub filter: Option<FollowedFilter>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FollowedFilter {
+    pub name: String,
+    pub is_bitmap: bool,
+}
+
+impl Read {
+    pub(crate) fn table_name(&self) -> TableName {
+        TableName { schema: self.schema.map(str::to_owned), name: self.table.to_owned() }
+    }
+}
+
+impl Dependency {
+    pub fn name(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    /// PostgreSQL's text cannot hold a NUL.
+    #[cfg(feature = "postgres")]
+    pub fn from_name(name: &str) -> Option<Self> {
+        serde_json::from_str(name).ok().filter(|_| !name.contains("\\u0000"))
+    }
+}
+
+impl fmt::Display for TableName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let schema = self.schema.as_ref().map(|schema| format!("{schema}.")).unwrap_or_default();
+        write!(formatter, "{schema}{}", self.name)
+    }
+}
+
+impl fmt::Display for Dependency {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let columns: Vec<&str> = self.columns.iter().map(|(name, _)| name.as_str()).collect();
+        if columns.is_empty() {
+            self.table.fmt(formatter)
+        } else {
+            write!(formatter, "{}({})", self.table, columns.join(", "))
+        }
+    }
+}

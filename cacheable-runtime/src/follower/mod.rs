@@ -1,0 +1,103 @@
+//! Following PostgreSQL's logical stream, and evicting the tags of the rows that change. `docs/following.md` says why it is
+//! safe, and `session` shows the whole of it.
+//!
+//! ```text
+//! replication -> pgoutput -> changes ==batch==> session -> evictions, and then the record
+//! ```
+
+mod address;
+mod barrier;
+mod catalog;
+mod changes;
+pub(crate) mod check;
+mod control;
+pub(crate) mod doctor;
+mod ledger;
+pub(crate) mod migration;
+mod pgoutput;
+mod problem;
+mod replication;
+mod roster;
+mod session;
+mod settings;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use self::control::Control;
+pub(crate) use self::problem::Problem;
+pub(crate) use self::settings::{FollowSettings, Source};
+use crate::dependency::Record;
+use crate::error::Error;
+use crate::following::Following;
+use crate::invalidator::Invalidator;
+use crate::store::Store;
+use crate::tasks::Tasks;
+
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// One process's candidate for the slot.
+pub(crate) struct Follower {
+    pub source: Arc<Source>,
+    pub store: Store,
+    pub invalidator: Arc<Invalidator>,
+    pub following: Arc<Following>,
+}
+
+/// Fails if the server can never be followed as it is set up. One that is out of reach is tried again later.
+pub(crate) async fn check_server(source: &Source) -> Result<(), Error> {
+    let check = async {
+        let control = Control::connect(&source.primary).await?;
+        control.server(source).await?.require_fit(source, control.slot(source).await?.is_some())
+    };
+    match check.await {
+        Err(Problem::Refused(reason)) => Err(Error::setting("follow", reason)),
+        _ => Ok(()),
+    }
+}
+
+impl Follower {
+    pub fn start(self, tasks: &Tasks) {
+        let _ = self.following.barriers.set(barrier::start(Arc::clone(&self.source), tasks));
+        self.following.start_polling();
+        tasks.spawn_background(self.run());
+    }
+
+    async fn run(self) {
+        let mut pause = LEAST_PAUSE;
+        let mut was_leader = false;
+        loop {
+            // Processes that stand by hold no connection to the database.
+            while !was_leader && self.is_another_working().await {
+                *self.following.problem.lock() = None;
+                sleep(self.source.beat_interval() / 2).await;
+            }
+            let outcome = session::lead(&self).await;
+            was_leader = self.following.is_leader.swap(false, Ordering::Relaxed);
+            self.report(outcome.err());
+            pause = if was_leader { LEAST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+            sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+        }
+    }
+
+    async fn is_another_working(&self) -> bool {
+        let found = self.store.read_record().await.ok().and_then(|copies| Record::oldest_of(&copies));
+        self.store.is_shared() && found.is_some_and(|(_, lag)| lag < self.source.beat_interval() * 3 / 2)
+    }
+
+    /// Logs a problem once, however often it returns.
+    fn report(&self, problem: Option<Problem>) {
+        let reason = problem.as_ref().map(Problem::to_string);
+        if std::mem::replace(&mut *self.following.problem.lock(), reason.clone()) != reason {
+            match problem {
+                Some(Problem::Refused(reason)) => tracing::error!(?reason, "the database cannot be followed"),
+                Some(Problem::Failed(reason)) => tracing::warn!(?reason, "following the database was interrupted"),
+                None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! What a function with `reads` calls first.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::context::{Context, Target};
+use crate::dependency::{Kind, Read};
+use crate::following::Tokens;
+use crate::key::Key;
+use crate::metrics::{Site, Warning};
+use crate::policy::{Policy, Standing};
+
+/// What the follower says of a function's dependencies, for one call.
+#[doc(hidden)]
+pub struct Reads {
+    reads: &'static [Read],
+    standing: Standing,
+    tokens: Tokens,
+}
+
+#[doc(hidden)]
+impl Reads {
+    pub async fn of(target: Target<'_>, site: &'static Site, reads: &'static [Read], kinds: &[Kind]) -> Self {
+        let found = target.with(|cache, context| {
+            let is_checked = context.is_some_and(|context| context.reads_check.is_some());
+            (!is_checked).then(|| cache.inner.following.standing(reads, kinds))
+        });
+        let (standing, tokens) = match found {
+            Some(found) if found.0 != Standing::Unfollowed => found,
+            _ => Box::pin(unfollowed(target, site, reads, kinds)).await,
+        };
+        Self { reads, standing, tokens }
+    }
+
+    pub fn policy(&self, policy: &Policy) -> Policy {
+        let of_result = self.reads.iter().zip(&self.tokens).filter(|(read, _)| read.is_from_result);
+        let digest = |digest, (_, token): (_, &u64)| xxh3_64_with_seed(&token.to_be_bytes(), digest) | 1;
+        let mut policy = *policy;
+        policy.result_tags = of_result.fold(policy.result_tags, digest);
+        policy.standing = self.standing;
+        policy
+    }
+
+    /// A function that is not followed has none, and uses no tags.
+    pub fn token(&self, read: usize) -> u64 {
+        self.tokens.get(read).copied().unwrap_or(0)
+    }
+
+    /// Begins the list of a call's tags.
+    pub fn tags(&self, declared: &[Key]) -> Vec<Key> {
+        let mut tags = Vec::with_capacity(declared.len() + self.reads.len());
+        tags.extend_from_slice(declared);
+        tags
+    }
+}
+
+async fn unfollowed(
+    target: Target<'_>,
+    site: &'static Site,
+    reads: &'static [Read],
+    kinds: &[Kind],
+) -> (Standing, Tokens) {
+    let context = Context::current();
+    if let Some(check) = &context.reads_check {
+        let _ = check.declared.set((site.name(), reads.iter().map(Read::table_name).collect()));
+        check.is_ready.wait().await;
+    }
+    // The follower could be waiting for this very transaction.
+    let Some(cache) = target.cache().filter(|_| context.reads_check.is_none() && context.deferred.is_none()) else {
+        return (Standing::Unfollowed, Tokens::new());
+    };
+    let following = &cache.inner.following;
+    following.wait_for_answers(reads, kinds).await;
+    let function = cache.inner.functions.of(site);
+    if !function.has_warned(Warning::Unfollowed)
+        && let Some(reason) = following.why_unfollowed(reads, kinds)
+    {
+        function.warn_once(Warning::Unfollowed, &"", &reason);
+    }
+    following.standing(reads, kinds)
+}

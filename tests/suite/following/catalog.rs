@@ -1,0 +1,89 @@
+//! Changes of which the stream says nothing.
+
+use cacheable_runtime::cacheable;
+use testkit::until;
+
+use super::rows::EVENTS;
+use super::{BLOG, Blog, connect};
+use crate::stage::Stage;
+
+run_on!([Single]:
+    ddl_on_a_table_evicts_all_and_upkeep_does_not,
+    ddl_on_partitions_evicts_all,
+    a_transaction_from_before_the_table_was_published_is_waited_for,
+    a_dropped_publication_stops_the_caching_until_it_is_back,
+);
+
+impl Blog {
+    #[cacheable(key = "user:<id>", reads = [users(id = id)], cache = self.cache)]
+    async fn user(&self, id: i64) -> String {
+        self.query(&format!("SELECT * FROM users WHERE id = {id}")).await
+    }
+}
+
+async fn ddl_on_a_table_evicts_all_and_upkeep_does_not(stage: Stage) {
+    let (blog, postgres) = Blog::start(&stage, BLOG).await;
+    let user = async || blog.user(1).await;
+    blog.cached(&user).await;
+    postgres.sql("INSERT INTO users VALUES (3, 'Cy')");
+    postgres.sql("VACUUM ANALYZE users");
+    let upkeep = std::time::Instant::now();
+    until("the catalog has been read", async || blog.cache.stats().follow_lag.unwrap() < upkeep.elapsed()).await;
+    assert!(blog.is_hit(user()).await);
+
+    for statement in [
+        "ALTER TABLE users ALTER name TYPE varchar USING upper(name)",
+        "CREATE TYPE mood AS ENUM ('calm'); ALTER TABLE users ADD mood mood DEFAULT 'calm'",
+        "ALTER TYPE mood RENAME VALUE 'calm' TO 'quiet'",
+        "ALTER TABLE users DROP mood",
+        "ALTER PUBLICATION cacheable DROP TABLE users; UPDATE users SET name = 'Unseen'; ALTER PUBLICATION cacheable ADD TABLE users",
+        "CREATE TABLE next (LIKE users INCLUDING ALL); INSERT INTO next VALUES (1, 'Next');
+         ALTER TABLE users RENAME TO former; ALTER TABLE next RENAME TO users",
+    ] {
+        blog.assert_notices(&postgres, &user, statement).await;
+    }
+    blog.assert_refused(&stage, &user, "users is not in the publication").await;
+    postgres.sql("ALTER PUBLICATION cacheable ADD TABLE users");
+    blog.assert_follows(&postgres, &user, "UPDATE users SET name = 'Seen'").await;
+}
+
+async fn ddl_on_partitions_evicts_all(stage: Stage) {
+    let (blog, postgres) = Blog::start(&stage, EVENTS).await;
+    for statement in [
+        "ALTER TABLE events DETACH PARTITION old",
+        "ALTER TABLE events ATTACH PARTITION old FOR VALUES IN (1)",
+        "ALTER TABLE events DETACH PARTITION old; INSERT INTO old VALUES (5, 1, 'a');
+         ALTER TABLE events ATTACH PARTITION old FOR VALUES IN (1)",
+        "CREATE TABLE later PARTITION OF events FOR VALUES IN (3); INSERT INTO events VALUES (6, 3, 'a')",
+        "DROP TABLE old",
+    ] {
+        blog.assert_notices(&postgres, async || blog.events("a").await, statement).await;
+    }
+    postgres.sql("ALTER PUBLICATION cacheable SET (publish_via_partition_root = true)");
+    until("it is refused", async || stage.logged("without `publish_via_partition_root`") > 0).await;
+}
+
+async fn a_transaction_from_before_the_table_was_published_is_waited_for(stage: Stage) {
+    let (blog, postgres) = Blog::start(&stage, &format!("{BLOG}; ALTER PUBLICATION cacheable DROP TABLE users")).await;
+    let writer = connect(&postgres.url()).await.unwrap();
+    writer.batch_execute("BEGIN; UPDATE users SET name = 'Late'").await.unwrap();
+    let unrelated = connect(&postgres.url()).await.unwrap();
+    unrelated.batch_execute("BEGIN; INSERT INTO countries VALUES ('fr')").await.unwrap();
+    postgres.sql("ALTER PUBLICATION cacheable ADD TABLE users");
+    let name = async || blog.name(1).await;
+    blog.assert_refused(&stage, &name, "so it runs uncached").await;
+    writer.batch_execute("COMMIT").await.unwrap();
+    assert_eq!(blog.cached(&name).await, "Late");
+}
+
+async fn a_dropped_publication_stops_the_caching_until_it_is_back(stage: Stage) {
+    let postgres = super::database(BLOG);
+    let blog = Blog::leading(super::following(&stage, &postgres).max_lag(2 * crate::stage::SECOND), &postgres).await;
+    let name = async || blog.name(1).await;
+    blog.assert_notices(&postgres, &name, "DROP PUBLICATION cacheable; UPDATE users SET name = 'Unseen'").await;
+    until("it says why", async || stage.logged("the publication cacheable does not exist") > 0).await;
+    assert!(blog.cache.caught_up().await.unwrap_err().to_string().contains("does not exist"));
+    postgres.sql("CREATE PUBLICATION cacheable FOR TABLE users");
+    until("it follows again", async || blog.cache.stats().is_follower).await;
+    assert_eq!(blog.cached(&name).await, "Unseen");
+}
