@@ -77,10 +77,10 @@ async fn fallback_if_without_error() -> u8 {
 async fn reads_by_a_float(price: f64) {}
 
 #[cacheable(key = "a:<id>", reads = [products(id > id)])]
-async fn reads_a_range(id: i64) {}
+async fn reads_a_range(_id: i64) {}
 
 #[cacheable(key = "a:<id>", reads = ["products(id = id)"])]
-async fn reads_in_quotes(id: i64) {}
+async fn reads_in_quotes(_id: i64) {}
 
 #[cacheable(key = "a", tags = "b:<result.0[]>:<result.1[]>")]
 async fn tags_of_two_lists() {}

@@ -9,8 +9,8 @@ use cacheable_runtime::Cache;
 use redis::AsyncTypedCommands;
 use redis::aio::MultiplexedConnection;
 use serde_json::{from_str, to_string};
-use shop::catalog::Refusal;
 use shop::database::{Database, Product};
+use shop::repository::Refusal;
 use tokio::net::TcpListener;
 
 /// Each query keeps one of its process's ten connections for this long.

@@ -10,6 +10,14 @@ use sqlx::{Any, AnyConnection, AnyPool, AssertSqlSafe, Row, Transaction};
 /// An empty database is filled with this many products.
 pub const SEEDED: i64 = 10_000;
 
+/// What `cacheable follow sql 'products(id, category)'` prints, to be run once.
+const PUBLISH: &str = "DO $$ BEGIN
+    IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cacheable') THEN
+        ALTER TABLE products REPLICA IDENTITY FULL;
+        CREATE PUBLICATION cacheable FOR TABLE products;
+    END IF;
+END $$";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Product {
     pub id: i64,
@@ -30,6 +38,7 @@ pub struct NewProduct {
 #[derive(Clone)]
 pub struct Database {
     pool: AnyPool,
+    url: String,
     delay: Duration,
 }
 
@@ -57,7 +66,15 @@ impl Database {
              WHERE NOT EXISTS (SELECT 1 FROM products)"
         );
         sqlx::raw_sql(AssertSqlSafe(schema)).execute(&pool).await?;
-        Ok(Self { pool, delay: Duration::ZERO })
+        let database = Self { pool, url: url.to_owned(), delay: Duration::ZERO };
+        if database.postgres_url().is_some() {
+            sqlx::raw_sql(PUBLISH).execute(&database.pool).await?;
+        }
+        Ok(database)
+    }
+
+    pub fn postgres_url(&self) -> Option<&str> {
+        self.url.starts_with("postgres").then_some(&self.url)
     }
 
     /// Makes each read keep its connection for this long, as a busy database's would.

@@ -1,7 +1,9 @@
-//! A shop whose repository is cached. `docs/shop.md` describes it, and `catalog` is the part to read.
+//! A shop whose repository is cached. `docs/shop.md` describes it, and `followed` and `catalog` are the parts to read.
 
 pub mod catalog;
 pub mod database;
+pub mod followed;
+pub mod repository;
 mod routes;
 
 use std::net::SocketAddr;
@@ -10,7 +12,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::extract::ConnectInfo;
 use axum::routing::get;
-use cacheable_runtime::{Builder, Filter, GuardLayer, Monitor, Settings};
+use cacheable_runtime::{Builder, Cache, Filter, GuardLayer, Monitor, Settings};
 use futures_util::{TryFutureExt, stream};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
@@ -18,6 +20,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::catalog::Catalog;
 use self::database::{Database, SEEDED};
+use self::followed::FollowedCatalog;
+use self::repository::Repository;
 
 /// Starts the cache, warms it, and serves until the process is told to stop.
 pub async fn run(database: Database, cache: Builder, listener: TcpListener) -> anyhow::Result<()> {
@@ -28,30 +32,37 @@ pub async fn run(database: Database, cache: Builder, listener: TcpListener) -> a
         async move { database.all_ids().await }.map_ok(|ids| stream::iter(ids.into_iter().map(Ok))).try_flatten_stream()
     };
     let products = Filter::bloom("products", SEEDED as u64, 0.01).source(all_ids);
-    let cache = cache.prefix("shop").filter(products).monitor(Monitor::new());
+    let mut cache = cache.prefix("shop").filter(products).monitor(Monitor::new());
+    if let Some(url) = database.postgres_url() {
+        cache = cache.follow(url);
+    }
     let cache = cache.settings(&Settings::from_env()?)?.build().await?;
     cache.install()?;
 
-    let catalog = Catalog { database: database.clone(), cache: cache.clone() };
-    warm_up(&catalog).await?;
-
+    let routes = match database.postgres_url() {
+        Some(_) => {
+            warmed(FollowedCatalog { database: database.clone(), cache: cache.clone() }, &database, &cache).await?
+        }
+        None => warmed(Catalog { database: database.clone(), cache: cache.clone() }, &database, &cache).await?,
+    };
     let guard = GuardLayer::new(&cache, |request| Some(request.extensions.get::<ConnectInfo<SocketAddr>>()?.ip()));
-    serve(routes::routes(catalog).layer(guard).merge(metrics), listener).await?;
+    serve(routes.layer(guard).merge(metrics), listener).await?;
 
     cache.shutdown().await?;
     database.close().await;
     Ok(())
 }
 
-async fn warm_up(catalog: &Catalog) -> anyhow::Result<()> {
-    let (ids, shared) = (catalog.database.all_ids().await?, catalog.clone());
-    let loader = catalog.cache.loader("products", move |ids: Vec<i64>| {
+/// Loads every product, and gives the routes.
+async fn warmed(catalog: impl Repository, database: &Database, cache: &Cache) -> anyhow::Result<Router> {
+    let (ids, shared) = (database.all_ids().await?, catalog.clone());
+    let loader = cache.loader("products", move |ids: Vec<i64>| {
         let catalog = shared.clone();
         async move { catalog.find_many(&ids).await }
     })?;
     let report = loader.concurrency(2).warm(ids.chunks(100).map(<[i64]>::to_vec)).await;
     tracing::info!(batches = ?report.progress, "warmed up");
-    Ok(())
+    Ok(routes::routes(catalog))
 }
 
 /// Installs the Prometheus recorder, and serves it at `/metrics`.

@@ -9,20 +9,20 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use serde::Deserialize;
 
-use crate::catalog::{Catalog, Refusal};
 use crate::database::{NewProduct, Product};
+use crate::repository::{Refusal, Repository};
 
 const MAX_IDS: usize = 1000;
 
 type Reply<T> = Result<Json<T>, Refusal>;
 
-pub fn routes(catalog: Catalog) -> Router {
+pub fn routes<R: Repository>(catalog: R) -> Router {
     Router::new()
-        .route("/products", get(many).post(create))
-        .route("/products/{id}", get(one))
-        .route("/products/{id}/price", put(set_price))
-        .route("/categories/{name}", get(category))
-        .route("/orders", post(order))
+        .route("/products", get(many::<R>).post(create::<R>))
+        .route("/products/{id}", get(one::<R>))
+        .route("/products/{id}/price", put(set_price::<R>))
+        .route("/categories/{name}", get(category::<R>))
+        .route("/orders", post(order::<R>))
         .with_state(catalog)
 }
 
@@ -40,7 +40,7 @@ impl IntoResponse for Refusal {
     }
 }
 
-async fn one(State(catalog): State<Catalog>, Path(id): Path<i64>) -> Reply<Product> {
+async fn one<R: Repository>(State(catalog): State<R>, Path(id): Path<i64>) -> Reply<Product> {
     catalog.find(id).await?.map(Json).ok_or(Refusal::Unknown(id))
 }
 
@@ -49,7 +49,7 @@ struct Ids {
     ids: String,
 }
 
-async fn many(State(catalog): State<Catalog>, Query(Ids { ids }): Query<Ids>) -> Result<Response, Refusal> {
+async fn many<R: Repository>(State(catalog): State<R>, Query(Ids { ids }): Query<Ids>) -> Result<Response, Refusal> {
     let ids: Result<Vec<i64>, _> = ids.split(',').map(str::trim).filter(|id| !id.is_empty()).map(str::parse).collect();
     let Some(ids) = ids.ok().filter(|ids| ids.len() <= MAX_IDS) else {
         return Ok((StatusCode::BAD_REQUEST, format!("`ids` is up to {MAX_IDS} numbers, like 1,2,3")).into_response());
@@ -64,18 +64,32 @@ struct Page {
     page: u32,
 }
 
-async fn category(State(catalog): State<Catalog>, Path(name): Path<String>, query: Query<Page>) -> Reply<Vec<Product>> {
+async fn category<R: Repository>(
+    State(catalog): State<R>,
+    Path(name): Path<String>,
+    query: Query<Page>,
+) -> Reply<Vec<Product>> {
     Ok(Json(catalog.list(&name, query.page).await?))
 }
 
-async fn create(State(catalog): State<Catalog>, Json(new): Json<NewProduct>) -> Result<impl IntoResponse, Refusal> {
+async fn create<R: Repository>(
+    State(catalog): State<R>,
+    Json(new): Json<NewProduct>,
+) -> Result<impl IntoResponse, Refusal> {
     Ok((StatusCode::CREATED, Json(catalog.create(&new).await?)))
 }
 
-async fn set_price(State(catalog): State<Catalog>, Path(id): Path<i64>, Json(price): Json<u32>) -> Reply<Product> {
+async fn set_price<R: Repository>(
+    State(catalog): State<R>,
+    Path(id): Path<i64>,
+    Json(price): Json<u32>,
+) -> Reply<Product> {
     catalog.set_price(id, price).await?.map(Json).ok_or(Refusal::Unknown(id))
 }
 
-async fn order(State(catalog): State<Catalog>, Json(items): Json<BTreeMap<i64, u32>>) -> Result<StatusCode, Refusal> {
+async fn order<R: Repository>(
+    State(catalog): State<R>,
+    Json(items): Json<BTreeMap<i64, u32>>,
+) -> Result<StatusCode, Refusal> {
     catalog.order(items).await.map(|()| StatusCode::NO_CONTENT)
 }

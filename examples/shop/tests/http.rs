@@ -6,7 +6,7 @@ use cacheable_runtime::Cache;
 use reqwest::{Client, Method};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use testkit::postgres::Postgres;
+use testkit::postgres::{FOLLOWABLE, Postgres};
 use testkit::process::Process;
 use testkit::server::Server;
 use testkit::{PATIENCE, until};
@@ -23,7 +23,7 @@ impl Shop {
         command.env_clear().env("LISTEN", "127.0.0.1:0").envs(variables.iter().cloned());
         // A busy machine must cost no lock and no reply.
         let mut process =
-            Process::converse(command.env("CACHEABLE_REDIS_TIMEOUT", "20s").env("CACHEABLE_LEASE", "30s"));
+            Process::converse(command.env("CACHEABLE_REDIS_TIMEOUT", "20s").env("CACHEABLE_LEASE", "10s"));
         let url = process.read_line().trim().strip_prefix("listening on ").expect("a shop that starts").to_owned();
         Self { process, url, client: Client::builder().no_proxy().timeout(PATIENCE).build().unwrap() }
     }
@@ -87,9 +87,7 @@ async fn reads_spare_the_database(shop: &Shop) {
 async fn writes_are_seen(writer: &Shop, reader: &Shop) {
     assert_eq!(reader.get("/categories/aisle-1").await.1[0]["price"], 110);
     assert_eq!(writer.send(Method::PUT, "/products/10/price", json!(5)).await.0, 200);
-    let before = reader.queries().await;
     assert_eq!(reader.get("/products/10").await.1["price"], 5);
-    assert_eq!(reader.queries().await, before, "the put stored it");
     reader.lists("aisle-1", |list| list[0]["price"] == 5).await;
 
     assert_eq!(writer.send(Method::POST, "/orders", json!({"10": 3, "11": 101})).await.0, 409);
@@ -111,16 +109,31 @@ async fn on_sqlite_and_memory() {
     let shop = Shop::start(&[]);
     reads_spare_the_database(&shop).await;
     writes_are_seen(&shop, &shop).await;
+    shop.send(Method::PUT, "/products/12/price", json!(5)).await;
+    let before = shop.queries().await;
+    assert_eq!(shop.get("/products/12").await.1["price"], 5);
+    assert_eq!(shop.queries().await, before, "the put stored it");
     shop.stop();
 }
 
 #[tokio::test]
 async fn on_postgresql_and_redis() {
-    let (database, mut redis) = (Postgres::start(), Server::start());
-    let variables = [("DATABASE_URL", database.url()), ("REDIS_URL", redis.url())];
-    let (one, other) = (Shop::start(&variables), Shop::start(&variables));
+    let (database, mut redis) = (Postgres::with(FOLLOWABLE), Server::start());
+    let variables =
+        [("DATABASE_URL", database.url()), ("REDIS_URL", redis.url()), ("CACHEABLE_MAX_LAG", "10m".to_owned())];
+    let one = Shop::start(&variables);
+    until("it is cached", async || {
+        one.get("/products/1").await.0 == 200 && one.metric("cacheable_hits_total").await > 0
+    })
+    .await;
+    let other = Shop::start(&variables);
     reads_spare_the_database(&other).await;
     writes_are_seen(&one, &other).await;
+    database.sql("UPDATE products SET price = 6 WHERE id = 10");
+    for shop in [&one, &other] {
+        until("plain SQL is followed", async || shop.get("/products/10").await.1["price"] == 6).await;
+        shop.lists("aisle-1", |list| list[0]["price"] == 6).await;
+    }
 
     let operator = Cache::builder().redis(redis.url()).prefix("shop").redis_timeout(PATIENCE).build().await.unwrap();
     let caller = "127.0.0.0/8".parse().unwrap();

@@ -3,6 +3,7 @@
 use futures_util::FutureExt;
 use shop::catalog::Catalog;
 use shop::database::Database;
+use shop::repository::Repository;
 use testkit::postgres::Postgres;
 use testkit::topology::{Kind, Topology};
 use tokio::sync::oneshot;

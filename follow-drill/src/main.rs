@@ -1,0 +1,70 @@
+//! The drill and the benchmark of following PostgreSQL. `docs/drill.md` and `docs/following.md` describe them.
+
+mod bench;
+mod children;
+mod faults;
+mod pool;
+mod readers;
+
+use std::process::ExitCode;
+use std::sync::atomic::Ordering::Relaxed;
+
+use clap::{Parser, Subcommand};
+use testkit::topology::Kind;
+use tokio::runtime::Runtime;
+
+use self::faults::Stage;
+
+#[derive(Parser)]
+#[command(about = "Checks that functions with `reads` follow plain SQL, on loopback servers of its own.")]
+struct Plan {
+    #[arg(long, value_enum, default_value = "single")]
+    topology: Kind,
+    /// How many faults to stage, going through each kind in turn.
+    #[arg(long, default_value_t = 35)]
+    faults: usize,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    #[command(subcommand)]
+    other: Option<Other>,
+}
+
+#[derive(Subcommand)]
+enum Other {
+    /// Measures the follower.
+    Bench,
+    #[command(hide = true)]
+    Follower { settings: String },
+    #[command(hide = true)]
+    Writer { url: String, seed: u64 },
+}
+
+fn main() -> anyhow::Result<ExitCode> {
+    let (plan, runtime) = (Plan::parse(), Runtime::new()?);
+    match &plan.other {
+        Some(Other::Bench) => runtime.block_on(bench::run())?,
+        Some(Other::Follower { settings }) => runtime.block_on(children::follow(settings))?,
+        Some(Other::Writer { url, seed }) => runtime.block_on(children::write(url, *seed)),
+        None => return drill(&plan, &runtime),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn drill(plan: &Plan, runtime: &Runtime) -> anyhow::Result<ExitCode> {
+    anyhow::ensure!(plan.topology != Kind::Memory, "the drill needs a Redis");
+    let mut stage = Stage::new(plan.topology, plan.seed, runtime)?;
+    for fault in faults::ALL.iter().cycle().take(plan.faults) {
+        let before = stage.tally.violations.load(Relaxed);
+        stage.strike(*fault);
+        eprintln!("{fault:?}: {} violations", stage.tally.violations.load(Relaxed) - before);
+    }
+    let tally = stage.finish();
+    tally.examples.lock().iter().for_each(|example| println!("violation: {example}"));
+    let [reads, loads, failed, barriers, violations] =
+        [&tally.reads, &tally.loads, &tally.failed_reads, &tally.barriers, &tally.violations]
+            .map(|count| count.load(Relaxed));
+    println!("reads: {reads}\nloads: {loads}\nreads that failed with the database: {failed}");
+    println!("commits: {}\nchecks after caught_up: {barriers}", tally.commits());
+    println!("faults: {}\nviolations: {violations}", plan.faults);
+    Ok(if violations == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

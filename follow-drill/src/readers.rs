@@ -1,0 +1,151 @@
+//! The reads, and what they are checked against. A witness notes which versions the database shows, and each note becomes
+//! the least that a read may give once the promised time has passed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use cacheable_runtime::{Cache, cacheable};
+use parking_lot::{Mutex, RwLock};
+use tokio::time::sleep;
+use tokio_postgres::Error;
+
+use crate::pool::Pool;
+
+pub const ROWS: i64 = 500;
+pub const GROUPS: i64 = 100;
+pub const MAX_LAG: Duration = Duration::from_secs(2);
+pub const BOUND: Duration = MAX_LAG.saturating_add(Duration::from_secs(1));
+const WITNESS_INTERVAL: Duration = Duration::from_millis(50);
+const KINDS: u8 = 4;
+
+/// Link `n` points to item `n`.
+pub fn schema() -> String {
+    format!(
+        "CREATE TABLE items (id int8 PRIMARY KEY, family int8 NOT NULL, version int8 NOT NULL);
+         CREATE UNIQUE INDEX by_family ON items (family, id);
+         ALTER TABLE items REPLICA IDENTITY USING INDEX by_family;
+         CREATE TABLE links (id int8 PRIMARY KEY, item int8);
+         INSERT INTO items SELECT n, n % {GROUPS}, 0 FROM generate_series(0, {ROWS} - 1) AS n;
+         INSERT INTO links SELECT id, id FROM items;
+         CREATE PUBLICATION cacheable FOR TABLE items, links"
+    )
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub reads: AtomicU64,
+    pub loads: AtomicU64,
+    pub failed_reads: AtomicU64,
+    pub barriers: AtomicU64,
+    pub violations: AtomicU64,
+    pub examples: Mutex<Vec<String>>,
+    /// By id: the version that the database showed longer ago than the bound.
+    least: RwLock<Arc<Vec<i64>>>,
+}
+
+impl Tally {
+    pub fn commits(&self) -> i64 {
+        self.least.read().iter().sum()
+    }
+}
+
+pub struct Reader {
+    pub cache: Cache,
+    pub pool: Pool,
+    pub tally: Arc<Tally>,
+}
+
+impl Reader {
+    #[cacheable(key = "item:<id>", reads = [items(id = id)], sync = true, cache = self.cache)]
+    async fn item(&self, id: i64) -> Result<i64, Error> {
+        self.select(&format!("SELECT version FROM items WHERE id = {id}")).await
+    }
+
+    #[cacheable(key = "copy:<id>", reads = [items(id = id)], local = "1h", cache = self.cache)]
+    async fn copy(&self, id: i64) -> Result<i64, Error> {
+        self.item(id).await
+    }
+
+    #[cacheable(key = "family:<family>", reads = [items(family = family)], cache = self.cache)]
+    async fn family(&self, family: i64) -> Result<i64, Error> {
+        self.select(&format!("SELECT sum(version)::int8 FROM items WHERE family = {family}")).await
+    }
+
+    #[cacheable(key = "link:<id>", reads = [links(id = id), items(id = result.0)], cache = self.cache)]
+    async fn link(&self, id: i64) -> Result<(i64, i64), Error> {
+        Ok((
+            id,
+            self.select(&format!("SELECT version FROM links JOIN items ON items.id = item WHERE links.id = {id}"))
+                .await?,
+        ))
+    }
+
+    async fn select(&self, query: &str) -> Result<i64, Error> {
+        self.tally.loads.fetch_add(1, Relaxed);
+        Ok(self.pool.numbers(query).await?[0])
+    }
+
+    async fn check(&self, kind: u8, id: i64, versions: &[i64], promise: &str) {
+        let family = id % GROUPS;
+        let (answer, least) = match kind {
+            0 => (self.item(id).await, versions[id as usize]),
+            1 => (self.copy(id).await, versions[id as usize]),
+            2 => (self.link(id).await.map(|(_, version)| version), versions[id as usize]),
+            _ => (self.family(family).await, versions[family as usize..].iter().step_by(GROUPS as usize).sum()),
+        };
+        let Ok(version) = answer else {
+            self.tally.failed_reads.fetch_add(1, Relaxed);
+            return sleep(WITNESS_INTERVAL).await;
+        };
+        self.tally.reads.fetch_add(1, Relaxed);
+        if version < least && self.tally.violations.fetch_add(1, Relaxed) < 10 {
+            self.tally.examples.lock().push(format!("{promise}: read {kind} of {id} gave {version}, and not {least}"));
+        }
+    }
+
+    async fn versions(&self) -> Option<Arc<Vec<i64>>> {
+        self.pool.numbers("SELECT version FROM items ORDER BY id").await.ok().map(Arc::new)
+    }
+
+    pub async fn read_for_ever(self: Arc<Self>, seed: u64) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        loop {
+            let least = Arc::clone(&self.tally.least.read());
+            if !least.is_empty() {
+                self.check(random.u8(..KINDS), random.i64(0..ROWS), &least, "past the bound").await;
+            }
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// After `caught_up`, there is no time to pass.
+    pub async fn catch_up_for_ever(self: Arc<Self>) {
+        let mut earlier: Arc<Vec<i64>> = Arc::default();
+        loop {
+            if let Some(versions) = self.versions().await
+                && self.cache.caught_up().await.is_ok()
+            {
+                for (id, _) in (0..).zip(versions.iter().zip(&*earlier)).filter(|(_, (new, old))| new != old) {
+                    self.check(fastrand::u8(..KINDS), id, &versions, "after caught_up").await;
+                    self.tally.barriers.fetch_add(1, Relaxed);
+                }
+                earlier = versions;
+            }
+            sleep(WITNESS_INTERVAL).await;
+        }
+    }
+
+    pub async fn witness_for_ever(self: Arc<Self>) {
+        loop {
+            if let Some(versions) = self.versions().await {
+                let tally = Arc::clone(&self.tally);
+                tokio::spawn(async move {
+                    sleep(BOUND).await;
+                    *tally.least.write() = versions;
+                });
+            }
+            sleep(WITNESS_INTERVAL).await;
+        }
+    }
+}
