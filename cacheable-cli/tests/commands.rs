@@ -391,13 +391,15 @@ async fn follow_prints_its_migration_and_evicts_for_an_application_without_the_d
     shop.says("follow", 2, "say where PostgreSQL is");
     shop.says("follow sql users(", 2, "is not like");
     assert!(
-        run_with(&[], &["follow", "sql", "Shop.Posts(author_id = id)"]).out.contains(r#"ADD TABLE "shop"."posts";"#)
+        run_with(&[], &["follow", "sql", "Shop.Posts(author_id = id)"]).out.contains("To be published: shop.posts")
     );
     shop.says(&with_database("doctor"), 1, "the publication cacheable does not exist");
 
     price(&shop.cache, &database, 1).await;
-    until("the table is asked for", async || shop.run(&with_database("follow sql")).out.contains("ADD TABLE products"))
-        .await;
+    until("the table is asked for", async || {
+        shop.run(&with_database("follow sql")).out.contains("ADD TABLE ONLY products")
+    })
+    .await;
     database.sql(&shop.run(&with_database("follow sql")).out);
     shop.says(&with_database("follow sql"), 0, "Nothing is missing");
     shop.says(&with_database("doctor"), 0, "products(id): can be followed");

@@ -152,6 +152,11 @@ fn result_tags(options: &Options, function: &Function) -> Result<()> {
     for read in &options.reads {
         let (late, early): (Vec<_>, Vec<_>) =
             read.conditions.iter().partition(|condition| tokens::find(&condition.value, "result").is_some());
+        if let Some(name) = late.iter().find_map(|condition| borrowed_argument(&condition.value, function)) {
+            let message =
+                format!("this is worked out after the body, so it cannot also use `{name}`: return what it needs");
+            return Err(Error::new(name.span(), message));
+        }
         let has_item = |value: &syn::Expr| item.as_ref().is_some_and(|item| tokens::find(value, item).is_some());
         if !late.is_empty() && early.iter().any(|condition| condition.is_list || has_item(&condition.value)) {
             misfit = Some(read.span);
@@ -159,6 +164,12 @@ fn result_tags(options: &Options, function: &Function) -> Result<()> {
     }
     let message = "this takes values from the result, so its lists and a batch's id must come from there too";
     misfit.map_or(Ok(()), |span| Err(Error::new(span, message)))
+}
+
+fn borrowed_argument(expression: &syn::Expr, function: &Function) -> Option<Ident> {
+    let borrowed = function.arguments.iter().filter(|argument| matches!(argument.ty, Some(Type::Reference(_))));
+    let mut names = borrowed.map(|argument| argument.name.unraw().to_string()).chain(["self".to_owned()]);
+    names.find_map(|name| tokens::find(expression, &name))
 }
 
 fn unknown_argument(name: &str, span: Span, function: &Function) -> Error {

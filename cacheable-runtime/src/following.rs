@@ -32,8 +32,16 @@ const FIRST_WAIT: Duration = Duration::from_secs(1);
 const REQUEST_TTL: Duration = Duration::from_secs(600);
 const NO_FOLLOWER: &str = "no follower is running: call `Builder::follow`, or run `cacheable follow`";
 
-/// Gives a position in the WAL that is after every commit so far.
-pub(crate) type BarrierRequest = oneshot::Sender<Result<u64, String>>;
+/// A position in the WAL that is after every commit so far.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub(crate) struct Barrier {
+    pub position: u64,
+    /// Of the server. After a failover, a position can be lower than an earlier one.
+    pub run: String,
+}
+
+pub(crate) type BarrierRequest = oneshot::Sender<Result<Barrier, String>>;
 pub(crate) type Tokens = SmallVec<[u64; 4]>;
 
 pub(crate) struct Following {
@@ -145,6 +153,7 @@ impl Following {
 
     fn is_current(&self, view: &View) -> bool {
         view.record.is_some()
+            && view.complete_at != CoarseInstant::PAST
             && self.clock.now() + CoarseInstant::LAG < view.complete_at + self.max_lag
             && view.connections == self.store.connections()
     }
@@ -225,15 +234,17 @@ impl Following {
         self.start_polling();
         let began = self.clock.now();
         let limit = self.max_lag + Duration::from_secs(1);
-        let mut barrier = u64::MAX;
+        let mut barrier = None;
         if let Some(barriers) = self.barriers.get() {
             let (request, answer) = oneshot::channel();
             let position = async { barriers.send(request).await.ok().and(answer.await.ok()) };
             let position = timeout(limit, position).await.ok().flatten().ok_or_else(|| failed("no answer"))?;
-            barrier = position.map_err(|reason| failed(&reason))?;
+            barrier = Some(position.map_err(|reason| failed(&reason))?);
         }
         let has_passed = |view: &View| {
-            let has_barrier = view.record.as_ref().is_some_and(|record| record.position >= barrier);
+            let has_barrier = view.record.as_ref().zip(barrier.as_ref()).is_some_and(|(record, barrier)| {
+                record.source.starts_with(&barrier.run) && record.position >= barrier.position
+            });
             self.is_current(view) && (has_barrier || view.complete_at > began + CoarseInstant::LAG)
         };
         if self.wait_until(limit.saturating_sub(self.clock.now().since(began)), has_passed).await {

@@ -27,7 +27,11 @@ impl Watch {
     pub async fn start(cache: &Cache, function: &Function, store: &Store, lag: Duration) -> Option<Box<Self>> {
         // Otherwise the late announcement of an earlier eviction would count against this body.
         if !store.hear_all(cache.inner.tuning.redis_timeout).await {
-            function.warn_once(Warning::NoResultTags, &"", &"no message comes through Redis");
+            function.warn_once(
+                Warning::NoResultTags,
+                &"",
+                &"no message comes through Redis, or its shards are behind one endpoint",
+            );
             return None;
         }
         Some(Box::new(Self { store: store.clone(), mark: cache.inner.local.mark_tag_log(), lag }))

@@ -126,6 +126,14 @@ impl Postgres {
         self.try_sql(statements).expect(statements)
     }
 
+    /// Runs each statement by itself, as `psql -f` does, and goes on after an error. Gives the errors.
+    pub fn script(&self, text: &str) -> String {
+        self.write_file("script.sql", text);
+        let output =
+            self.client("psql").arg("-Xqf").arg(self.folder.path().join("data/script.sql")).output().expect("psql");
+        String::from_utf8_lossy(&output.stderr).into_owned()
+    }
+
     /// Writes a file in the data folder that only the server can read.
     pub fn write_file(&self, name: &str, text: &str) {
         let path = self.folder.path().join("data").join(name);

@@ -26,6 +26,7 @@ run_on!([Single]:
     a_local_hit_takes_no_round_trip_and_hears_of_the_tag,
     an_eviction_that_leaves_no_trace_but_its_message_is_seen,
     without_messages_nothing_is_stored,
+    behind_one_endpoint_with_shards_nothing_is_stored,
     an_undelivered_eviction_holds_in_its_process,
 );
 
@@ -196,6 +197,13 @@ async fn without_messages_nothing_is_stored(stage: Stage) {
     drop(hold);
     assert_eq!([load.await.unwrap(), version(&app, 100).await, version(&app, 100).await], [1; 3]);
     assert_eq!((app.loads(), stage.logged("with tags from its result was not stored")), (3, 1));
+}
+
+async fn behind_one_endpoint_with_shards_nothing_is_stored(stage: Stage) {
+    let gateway = testkit::gateway::Gateway::to(stage.server().port(), testkit::gateway::Rules::Enterprise);
+    let app = stage.app_with(|builder| builder.redis(gateway.url())).await;
+    assert_eq!([version(&app, 100).await, version(&app, 100).await], [1; 2]);
+    assert_eq!((app.loads(), stage.logged("its shards are behind one endpoint")), (2, 1));
 }
 
 async fn an_undelivered_eviction_holds_in_its_process(stage: Stage) {

@@ -84,3 +84,13 @@ async fn reads_in_quotes(_id: i64) {}
 
 #[cacheable(key = "a", tags = "b:<result.0[]>:<result.1[]>")]
 async fn tags_of_two_lists() {}
+
+#[cacheable(key = "a:<_id>", reads = [users], filter = "users")]
+async fn filter_without_admits(_id: i64) -> Option<u8> {
+    None
+}
+
+#[cacheable(key = "a:<_name>", reads = [texts(id = result + _name.len())])]
+async fn result_with_a_borrow(_name: &str) -> usize {
+    1
+}

@@ -7,6 +7,7 @@ use syn::spanned::Spanned;
 
 use super::keys::Fragments;
 use super::{Expansion, at, hygienic, operand};
+use crate::options::Named;
 use crate::reads::{Condition, Read};
 use crate::tokens;
 
@@ -21,7 +22,9 @@ impl Expansion<'_> {
         let reads = self.options.reads.iter().map(|read| self.describe(read));
         let count = self.options.reads.len();
         let kinds = self.options.reads.iter().flat_map(|read| &read.conditions).map(|condition| self.kind(condition));
+        let filter_check = self.filter_check();
         hygienic! {
+            #filter_check
             let __target = #cache;
             #(let __target = __target.when(#condition);)*
             let __reads = {
@@ -39,17 +42,30 @@ impl Expansion<'_> {
             Some(text) => quote!(::core::option::Option::Some(#text)),
             None => quote!(::core::option::Option::None),
         };
-        let holds_members = |member: TokenStream| {
-            matches!(&read.conditions[..], [Condition { is_list: false, value, .. }]
-                if operand(value).to_string() == member.to_string())
-        };
-        let filter = self.options.filter.as_ref().filter(|filter| holds_members(self.keys.argument(filter)));
+        let filter = self.options.filter.as_ref().filter(|filter| self.holds_members(read, filter));
         let (schema, filter) = (optional(read.schema.clone()), optional(filter.map(|filter| filter.name.value())));
         let (private, table, is_from_result) = (self.private(read.span), &read.table, self.is_from_result(read));
         let columns = read.conditions.iter().map(|condition| &condition.column);
         quote!(#private::Read {
             schema: #schema, table: #table, columns: &[#(#columns),*], filter: #filter, is_from_result: #is_from_result
         })
+    }
+
+    /// Whether the follower can admit this item's new rows to the filter.
+    fn holds_members(&self, read: &Read, filter: &Named) -> bool {
+        matches!(&read.conditions[..], [Condition { is_list: false, value, .. }]
+            if operand(value).to_string() == self.keys.argument(filter).to_string())
+    }
+
+    /// Without admits, the filter would hide every new row.
+    fn filter_check(&self) -> Option<TokenStream> {
+        let lacks_admits = |filter: &&Named| !self.options.reads.iter().any(|read| self.holds_members(read, filter));
+        let message = "the follower admits new rows to the filter, so `reads` needs an item whose only column has the \
+            filter's member, like `users(id = id)`";
+        Some(
+            syn::Error::new(self.options.filter.as_ref().filter(lacks_admits)?.name.span(), message)
+                .into_compile_error(),
+        )
     }
 
     /// Only the value's type can tell, and a result or a batch's id has no value yet.

@@ -45,6 +45,8 @@ impl Address {
         let url = url.trim();
         if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
             return Err("expected a URL like `postgres://user:password@host/database`".to_owned());
+        } else if url.matches('@').count() > 1 {
+            return Err("the URL has more than one `@`: in a password, write it as `%40`".to_owned());
         }
         let (options, rest) = TlsOptions::take_from(url);
         let mut config: Config = rest.parse().map_err(|error| Problem::from(error).to_string())?;

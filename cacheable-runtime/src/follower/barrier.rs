@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::control::Control;
 use super::{Problem, Source};
-use crate::following::BarrierRequest;
+use crate::following::{Barrier, BarrierRequest};
 use crate::tasks::Tasks;
 
 const QUEUE_CAPACITY: usize = 1024;
@@ -34,7 +34,7 @@ pub(super) fn start(source: Arc<Source>, tasks: &Tasks) -> mpsc::Sender<BarrierR
     sender
 }
 
-async fn emit(source: &Source, connection: &mut Option<Control>) -> Result<u64, Problem> {
+async fn emit(source: &Source, connection: &mut Option<Control>) -> Result<Barrier, Problem> {
     // The server may have closed it meanwhile.
     if let Some(control) = connection
         && let Ok(position) = control.emit("").await

@@ -29,18 +29,18 @@ pub(super) struct Member {
     pub is_partly_published: bool,
     pub has_full_identity: bool,
     pub identity: Vec<String>,
-    pub has_generated_columns: bool,
+    pub generated: Vec<String>,
+    /// In any publication.
+    pub has_column_list: bool,
     stamp: String,
 }
 
 pub(super) struct Column {
-    pub name: String,
+    name: String,
     type_name: String,
     /// `None` if it cannot be compared safely.
     kind: Option<Kind>,
     is_generated: bool,
-    /// It is never null, and never too long for an index.
-    pub fits_identity_index: bool,
 }
 
 const MEMBERS: &str = "
@@ -54,7 +54,8 @@ const MEMBERS: &str = "
         coalesce(listed.is_partial, false), c.relreplident = 'f',
         ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid
             AND attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])),
-        EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped),
+        ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped),
+        EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = ANY (line.oids) AND prattrs IS NOT NULL),
         concat_ws('/', c.oid, c.relfilenode, c.xmin, i.indexrelid, p.xmin, listed.stamp, schemas.stamp,
             ARRAY(SELECT xmin::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
             ARRAY(SELECT xmin::text FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),
@@ -79,7 +80,7 @@ const COLUMNS: &str = "
         UNION ALL SELECT attnum, typbasetype FROM typed JOIN pg_type USING (oid) WHERE typtype = 'd'
     )
     SELECT attname::text, format_type(atttypid, atttypmod), t.oid, t.typtype = 'e', coalesce(collisdeterministic, true),
-        attgenerated <> '', attnotnull AND attlen > 0
+        attgenerated <> ''
     FROM typed JOIN pg_type t ON t.oid = typed.oid AND t.typtype <> 'd'
     JOIN pg_attribute a ON a.attrelid = $1 AND a.attnum = typed.attnum
     LEFT JOIN pg_collation ON pg_collation.oid = attcollation";
@@ -130,9 +131,14 @@ impl Member {
             is_partly_published: row.try_get(6)?,
             has_full_identity: row.try_get(7)?,
             identity: row.try_get(8)?,
-            has_generated_columns: row.try_get(9)?,
-            stamp: row.try_get(10)?,
+            generated: row.try_get(9)?,
+            has_column_list: row.try_get(10)?,
+            stamp: row.try_get(11)?,
         })
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.kind == "p"
     }
 
     /// Whether an update or a delete says what these columns were before.
@@ -157,7 +163,6 @@ impl Column {
             type_name: format!("{}{collation}", row.try_get::<_, &str>(1)?),
             kind,
             is_generated: row.try_get(5)?,
-            fits_identity_index: row.try_get(6)?,
         })
     }
 }
@@ -165,7 +170,7 @@ impl Column {
 impl Table {
     /// The members that have rows of their own. The stream names these.
     pub fn leaves(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.kind != "p")
+        self.members.iter().filter(|member| !member.is_partitioned())
     }
 
     /// Why no migration could make it followed.

@@ -7,8 +7,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::address::{APPLICATION_NAME, Address, TIMEOUT};
 use super::{Problem, Source};
+use crate::following::Barrier;
 
 pub(super) const MESSAGE_PREFIX: &str = "cacheable";
+
+/// Names one run of the server. When only a backend crashes, the start time stays, but the statistics are reset.
+const RUN: &str = "concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
+    extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()), current_database())";
 
 pub(super) struct Control {
     client: Client,
@@ -66,17 +71,19 @@ impl Control {
     }
 
     pub async fn server(&self, source: &Source) -> Result<Server, Problem> {
-        const QUERY: &str = "
+        let query = format!(
+            "
             SELECT current_setting('server_version_num')::int, current_setting('wal_level'),
                 current_setting('max_slot_wal_keep_size', true) = '-1', pg_is_in_recovery(),
                 current_setting('synchronous_standby_names'),
                 (SELECT bool_or(rolreplication OR rolsuper) FROM pg_roles WHERE rolname = current_user)
                     OR EXISTS (SELECT FROM pg_roles WHERE rolname = 'rds_replication' AND pg_has_role(oid, 'member')),
-                extract(epoch FROM pg_postmaster_start_time()) || ' ' || current_database(),
+                {RUN},
                 CASE WHEN pg_is_in_recovery() THEN 0 ELSE (pg_current_wal_lsn() - '0/0')::int8 END,
                 p.oid, p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate AND NOT p.pubviaroot
-            FROM (SELECT) AS one LEFT JOIN pg_publication p ON p.pubname = $1";
-        let row = self.row(QUERY, &[(&source.publication, Type::TEXT)]).await?;
+            FROM (SELECT) AS one LEFT JOIN pg_publication p ON p.pubname = $1"
+        );
+        let row = self.row(&query, &[(&source.publication, Type::TEXT)]).await?;
         let publication = row.try_get::<_, Option<u32>>(8)?.zip(row.try_get(9)?);
         Ok(Server {
             version: row.try_get(0)?,
@@ -114,9 +121,11 @@ impl Control {
     }
 
     /// Commits a message, and gives its position. It comes through the stream after every earlier commit.
-    pub async fn emit(&self, content: &str) -> Result<u64, Problem> {
-        let query = format!("SELECT (pg_logical_emit_message(true, '{MESSAGE_PREFIX}', $1::text) - '0/0')::int8");
-        unsigned(&self.row(&query, &[(&content, Type::TEXT)]).await?, 0)
+    pub async fn emit(&self, content: &str) -> Result<Barrier, Problem> {
+        let query =
+            format!("SELECT (pg_logical_emit_message(true, '{MESSAGE_PREFIX}', $1::text) - '0/0')::int8, {RUN}");
+        let row = self.row(&query, &[(&content, Type::TEXT)]).await?;
+        Ok(Barrier { position: unsigned(&row, 0)?, run: row.try_get(1)? })
     }
 
     /// Whether a query that starts now sees all these transactions. The stream has them a moment earlier, or much earlier

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use postgres_protocol::escape::escape_identifier;
 
-use super::catalog::{self, Column, Member};
+use super::catalog::{self, Member, Table};
 use super::control::Control;
 use super::{Problem, Source, roster};
 use crate::dependency::TableName;
@@ -16,7 +16,7 @@ pub(crate) type Wanted = BTreeMap<TableName, BTreeSet<String>>;
 const WAL_LEVEL: &str = "ALTER SYSTEM SET wal_level = logical; -- and then restart the server";
 const WAL_LIMIT: &str = "ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; -- less than the disk has free";
 const RELOAD: &str = "SELECT pg_reload_conf();";
-const LOCK_TIMEOUT: &str = "SET lock_timeout = '5s'; -- a change of replica identity locks its table";
+const BEGIN: &str = "BEGIN; SET LOCAL lock_timeout = '5s'; -- a change of replica identity locks its table";
 
 /// Adds what running processes have asked for.
 pub(crate) async fn add_requested(store: &Store, wanted: &mut Wanted) -> Result<(), Problem> {
@@ -26,28 +26,12 @@ pub(crate) async fn add_requested(store: &Store, wanted: &mut Wanted) -> Result<
     Ok(())
 }
 
-/// For a database that it cannot look at.
+/// For a database that it cannot look at. Whether a table can be published safely depends on the table.
 pub(crate) fn in_general(publication: &str, wanted: &Wanted) -> Vec<String> {
-    let mut lines = [
-        "-- With the database's URL in `follow`, this is fitted to your tables and partitions.",
-        WAL_LEVEL,
-        WAL_LIMIT,
-        RELOAD,
-        LOCK_TIMEOUT,
-    ]
-    .map(str::to_owned)
-    .to_vec();
+    let mut lines = [WAL_LEVEL, WAL_LIMIT, RELOAD].map(str::to_owned).to_vec();
     lines.push(format!("CREATE PUBLICATION {};", escape_identifier(publication)));
-    for (TableName { schema, name }, columns) in wanted {
-        let table = schema.iter().chain([name]).map(|part| escape_identifier(part)).collect::<Vec<_>>().join(".");
-        let unless = if columns.is_empty() {
-            "if it has a primary key"
-        } else {
-            "if its primary key has the columns that you read by"
-        };
-        lines.push(format!("ALTER TABLE {table} REPLICA IDENTITY FULL; -- leave this out {unless}"));
-        lines.push(format!("ALTER PUBLICATION {} ADD TABLE {table};", escape_identifier(publication)));
-    }
+    lines.push(comment("Give the database's URL as `--follow` to get the statements for its tables."));
+    lines.extend(wanted.keys().map(|name| comment(&format!("To be published: {name}"))));
     lines
 }
 
@@ -68,78 +52,69 @@ pub(crate) async fn fitted(source: &Source, wanted: &Wanted) -> Result<Vec<Strin
     match &server.publication {
         None => lines.push(format!("CREATE PUBLICATION {publication};")),
         Some(existing) if existing.is_complete => {}
-        Some(_) => lines.push(format!(
-            "ALTER PUBLICATION {publication} SET (publish = 'insert, update, delete, truncate', publish_via_partition_root = false);"
-        )),
+        Some(_) => {
+            lines.push(comment("The publication lacks a kind of change, or publishes via the root: choose a new one."))
+        }
     }
     let tables = catalog::tables(&control, &source.publication, &wanted.keys().collect::<Vec<_>>()).await?;
-    let mut changes = Vec::new();
-    for ((name, read_by), table) in wanted.iter().zip(&tables) {
-        if let Some(reason) = table.misfit() {
-            lines.push(comment(&format!("{name}: {reason}")));
-            continue;
-        }
-        let columns = catalog::columns(&control, table).await?;
-        let identities: Vec<_> = table.leaves().map(|leaf| identity(leaf, read_by, &columns, server.version)).collect();
-        let can_be_published = identities.iter().all(Result::is_ok);
-        changes.extend(identities.into_iter().flat_map(|steps| steps.unwrap_or_else(|reason| vec![comment(&reason)])));
-        // A partitioned table's later partitions are published with it.
-        let is_whole = |member: &&Member| {
-            std::ptr::eq(*member, &table.members[0]) && table.leaves().all(|leaf| !leaf.is_published)
-        };
-        let unpublished: Vec<&Member> = match table.members.iter().find(is_whole) {
-            Some(root) if !root.is_published => vec![root],
-            _ => table.leaves().filter(|leaf| !leaf.is_published).collect(),
-        };
-        if can_be_published {
-            changes.extend(
-                unpublished.iter().map(|member| format!("ALTER PUBLICATION {publication} ADD TABLE {};", member.name)),
-            );
-        }
-    }
-    lines.extend((!changes.is_empty()).then(|| LOCK_TIMEOUT.to_owned()));
     // A partition can be named both by itself and through its table.
     let mut seen = BTreeSet::new();
-    lines.extend(changes.into_iter().filter(|line| seen.insert(line.clone())));
+    for ((name, read_by), table) in wanted.iter().zip(&tables) {
+        match steps(table, read_by, &publication) {
+            Ok(mut steps) => {
+                steps.retain(|step| seen.insert(step.clone()));
+                // One transaction, since a table that is published without its identity refuses updates.
+                if steps.iter().any(|step| !step.starts_with("--")) {
+                    steps.insert(0, BEGIN.to_owned());
+                    steps.push("COMMIT;".to_owned());
+                }
+                lines.extend(steps);
+            }
+            Err(reason) => lines.push(comment(&format!("{name}: {reason}"))),
+        }
+    }
     Ok(lines)
 }
 
-/// The steps that make a leaf's old values arrive. An error if publishing it would make the application's updates fail.
-fn identity(
-    leaf: &Member,
-    read_by: &BTreeSet<String>,
-    columns: &[Column],
-    version: i32,
-) -> Result<Vec<String>, String> {
+/// An error if the table cannot be followed, or if publishing it would make the application's updates fail.
+fn steps(table: &Table, read_by: &BTreeSet<String>, publication: &str) -> Result<Vec<String>, String> {
+    table.misfit().map_or(Ok(()), Err)?;
+    let mut steps: Vec<String> =
+        table.leaves().filter_map(|leaf| identity(leaf, read_by).transpose()).collect::<Result<_, _>>()?;
+    // Later partitions are published with their table. They inherit its key, but not a full identity.
+    let covers_partitions = |root: &&Member| {
+        root.is_partitioned() && !root.identity.is_empty() && table.members.iter().all(|member| !member.is_published)
+    };
+    let unpublished: Vec<&Member> = match table.members.first().filter(covers_partitions) {
+        Some(root) => vec![root],
+        None => table.leaves().filter(|leaf| !leaf.is_published).collect(),
+    };
+    steps.extend(
+        unpublished.iter().map(|member| format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {};", member.name)),
+    );
+    Ok(steps)
+}
+
+/// What makes a leaf's old values arrive. An index as the identity writes less, but can make concurrent upserts fail.
+fn identity(leaf: &Member, read_by: &BTreeSet<String>) -> Result<Option<String>, String> {
     let table = &leaf.name;
-    let has_key = !leaf.identity.is_empty();
-    // From 18 on, updates fail if the identity has a generated column that is not published.
-    let may_be_full = !(leaf.has_generated_columns && version >= 180_000);
-    let added: Vec<&String> = read_by.iter().filter(|name| !leaf.identity.contains(name)).collect();
-    let fits_index = |name: &&String| columns.iter().any(|column| column.name == **name && column.fits_identity_index);
+    // Updates fail if the identity has a column that a publication leaves out. From 18 on, that includes generated ones.
+    let may_be_full = leaf.generated.is_empty() && !leaf.has_column_list;
+    let has_key = !leaf.identity.is_empty() && !leaf.identity.iter().any(|name| leaf.generated.contains(name));
     if leaf.is_partly_published {
-        Err(format!("{table}: take it out of the publication, and add it again without a row filter or a column list"))
-    } else if (leaf.has_full_identity && may_be_full) || (has_key && added.is_empty()) {
-        Ok(Vec::new())
-    } else if has_key && added.iter().all(fits_index) {
-        let all: Vec<String> = leaf.identity.iter().chain(added).map(|name| escape_identifier(name)).collect();
-        let index = format!("cacheable_identity_{}_{}", leaf.oid, all.len());
-        Ok(vec![
-            format!("CREATE UNIQUE INDEX CONCURRENTLY {index} ON {table} ({});", all.join(", ")),
-            format!(
-                "ALTER TABLE {table} REPLICA IDENTITY USING INDEX {index}; -- updates fail if that index is dropped"
-            ),
-        ])
+        Err(format!("take {table} out of the publication, and add it again without a row filter or a column list"))
+    } else if (has_key && leaf.sends_old(read_by)) || (leaf.has_full_identity && may_be_full) {
+        Ok(None)
     } else if may_be_full {
-        Ok(vec![format!(
+        Ok(Some(format!(
             "ALTER TABLE {table} REPLICA IDENTITY FULL; -- each update then writes the old row to the WAL"
-        )])
+        )))
     } else if has_key {
-        Ok(vec![comment(&format!(
-            "{table} has generated columns, so it keeps its identity, and each update evicts all"
-        ))])
+        Ok(Some(comment(&format!(
+            "{table} has a generated column or a column list, so it keeps its identity: each update evicts all"
+        ))))
     } else {
-        Err(format!("{table} has generated columns, so it needs a primary key as its replica identity"))
+        Err(format!("{table} has a generated column or a column list, so its identity must be a key of plain columns"))
     }
 }
 

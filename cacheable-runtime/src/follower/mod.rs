@@ -22,13 +22,14 @@ mod session;
 mod settings;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::time::sleep;
 
 use self::control::Control;
 pub(crate) use self::problem::Problem;
+use self::session::Start;
 pub(crate) use self::settings::{FollowSettings, Source};
 use crate::dependency::Record;
 use crate::error::Error;
@@ -39,6 +40,9 @@ use crate::tasks::Tasks;
 
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Some errors in the stream come again at the same place. After this many, the follower leaves that place behind.
+const MAX_FAILED_REPLAYS: u8 = 3;
 
 /// One process's candidate for the slot.
 pub(crate) struct Follower {
@@ -70,16 +74,24 @@ impl Follower {
     async fn run(self) {
         let mut pause = LEAST_PAUSE;
         let mut was_leader = false;
+        let mut terms_without_beat = 0_u8;
         loop {
             // Processes that stand by hold no connection to the database.
             while !was_leader && self.is_another_working().await {
                 *self.following.problem.lock() = None;
+                terms_without_beat = 0;
                 sleep(self.source.beat_interval() / 2).await;
             }
-            let outcome = session::lead(&self).await;
+            let start = if terms_without_beat < MAX_FAILED_REPLAYS { Start::FromRecord } else { Start::Afresh };
+            let has_had_beat = AtomicBool::new(false);
+            self.report(session::lead(&self, start, &has_had_beat).await.err());
             was_leader = self.following.is_leader.swap(false, Ordering::Relaxed);
-            self.report(outcome.err());
-            pause = if was_leader { LEAST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+            if has_had_beat.into_inner() {
+                (pause, terms_without_beat) = (LEAST_PAUSE, 0);
+            } else {
+                pause = (pause * 2).min(LONGEST_PAUSE);
+                terms_without_beat = terms_without_beat.saturating_add(was_leader.into());
+            }
             sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
         }
     }

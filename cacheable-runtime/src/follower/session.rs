@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -24,6 +24,13 @@ const MAX_REPLAY_BYTES: u64 = 1 << 30;
 const LONGEST_VISIBILITY_PAUSE: Duration = Duration::from_millis(20);
 const ADMITS_AT_ONCE: usize = 1000;
 
+#[derive(PartialEq)]
+pub(super) enum Start {
+    /// If that is possible.
+    FromRecord,
+    Afresh,
+}
+
 struct Session<'a> {
     follower: &'a Follower,
     control: Control,
@@ -32,6 +39,7 @@ struct Session<'a> {
     roster: Roster,
     feed: &'a Feed,
     acknowledged: &'a AtomicU64,
+    has_had_beat: &'a AtomicBool,
     /// The heartbeat that is on its way: its content, and a moment before it was committed.
     beat: Option<(String, Moment)>,
     beats_sent: u64,
@@ -39,7 +47,7 @@ struct Session<'a> {
 }
 
 /// Returns at once if another process has the slot.
-pub(super) async fn lead(follower: &Follower) -> Result<(), Problem> {
+pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &AtomicBool) -> Result<(), Problem> {
     let source = &*follower.source;
     // 1. Take the slot. PostgreSQL gives it to one process at a time.
     let control = Control::connect(&source.primary).await?;
@@ -52,6 +60,7 @@ pub(super) async fn lead(follower: &Follower) -> Result<(), Problem> {
     let identity = server.identity(source)?;
     let mut ledger = Ledger::open(&follower.store).await?;
     let replicas = try_join_all(source.replicas.iter().map(Control::connect)).await?;
+    try_join_all(replicas.iter().map(|replica| replica.has_replayed(0))).await?;
     let mut replication = Replication::connect(source).await?;
     if !is_usable {
         if slot.is_some() {
@@ -65,7 +74,7 @@ pub(super) async fn lead(follower: &Follower) -> Result<(), Problem> {
     let Ledger { record, .. } = &ledger;
     let can_replay =
         (confirmed..).contains(&record.position) && server.position.saturating_sub(record.position) < MAX_REPLAY_BYTES;
-    let is_fresh_start = record.source != identity || !can_replay;
+    let is_fresh_start = start == Start::Afresh || record.source != identity || !can_replay;
     if is_fresh_start {
         ledger.start_afresh(identity, server.position.max(confirmed));
     }
@@ -85,6 +94,7 @@ pub(super) async fn lead(follower: &Follower) -> Result<(), Problem> {
         ledger,
         feed: &feed,
         acknowledged: &acknowledged,
+        has_had_beat,
         beat: None,
         beats_sent: 0,
         next_beat_at: Instant::now(),
@@ -94,7 +104,6 @@ pub(super) async fn lead(follower: &Follower) -> Result<(), Problem> {
         session.look().await?;
         session.record().await?;
         follower.following.is_leader.store(true, Ordering::Relaxed);
-        *follower.following.problem.lock() = None;
         tracing::info!(slot = source.slot, is_fresh_start, "this process follows the database");
         tokio::try_join!(feed.fill(&mut replication.frames), session.run())
     };
@@ -132,6 +141,8 @@ impl Session<'_> {
             self.check_server().await?;
             self.look().await?;
             self.ledger.complete_until(moment);
+            self.has_had_beat.store(true, Ordering::Relaxed);
+            *self.follower.following.problem.lock() = None;
         }
         // 6. Tell the readers. Only a heartbeat, `caught_up` or a new token needs that.
         if has_new_tokens || !batch.messages.is_empty() { self.record().await } else { Ok(()) }

@@ -15,6 +15,7 @@ run_on!([Single]:
     a_restart_and_a_promotion_evict_all,
     a_backup_is_served_while_the_database_is_down,
     creating_the_slot_holds_up_nothing,
+    an_error_in_the_stream_is_left_behind,
 );
 
 impl Blog {
@@ -133,6 +134,11 @@ async fn a_restart_and_a_promotion_evict_all(stage: Stage) {
     blog.until_name_is("Ada").await;
     assert!(!blog.has_kept_its_entries().await);
 
+    // Only a backend crashes, so the server's start time stays.
+    blog.cache_both().await;
+    assert!(primary.try_sql("COPY (SELECT) TO PROGRAM 'kill -9 $PPID'").is_err());
+    until("all is evicted", async || blog.cache.caught_up().await.is_ok() && !blog.has_kept_its_entries().await).await;
+
     // The replica never gets a commit that the cache has seen.
     replica.sql("ALTER SYSTEM SET primary_conninfo = ''");
     replica.sql("SELECT pg_reload_conf()");
@@ -163,4 +169,13 @@ async fn creating_the_slot_holds_up_nothing(stage: Stage) {
     blog.assert_refused(&stage, async || blog.name(1).await, "so it runs uncached").await;
     writer.batch_execute("COMMIT").await.unwrap();
     assert_eq!(blog.cached(&async || blog.name(1).await).await, "Late");
+}
+
+/// On 15, each replay of that write fails again. On 18, the stream leaves it out.
+async fn an_error_in_the_stream_is_left_behind(stage: Stage) {
+    let (blog, postgres) = Blog::start(&stage, BLOG).await;
+    let statement = "ALTER PUBLICATION cacheable RENAME TO other; UPDATE users SET name = 'Unseen';
+        ALTER PUBLICATION other RENAME TO cacheable";
+    blog.assert_notices(&postgres, async || blog.name(1).await, statement).await;
+    blog.assert_follows(&postgres, async || blog.name(1).await, "UPDATE users SET name = 'Seen'").await;
 }

@@ -34,6 +34,7 @@ async fn a_wrong_url_fails_the_build_and_a_dead_server_does_not(stage: Stage) {
     let url = format!("postgres://shop:hunter2@127.0.0.1:{}/shop", port.number);
     for (url, cause) in [
         ("mysql://shop:hunter2@127.0.0.1/shop".to_owned(), "expected a URL like"),
+        (url.replace("hunter2", "p@hunter2"), "write it as `%40`"),
         (format!("{url}?sslmode=always"), "`sslmode` is not"),
         (format!("{url}?colour=red"), "colour"),
         (format!("{url}?sslmode=require&channel_binding=require"), "`channel_binding=require` is not supported"),
@@ -84,6 +85,8 @@ async fn the_printed_migration_is_complete_and_breaks_no_update(stage: Stage) {
          CREATE TABLE \"Old one\" PARTITION OF events FOR VALUES IN (1);
          CREATE TABLE keyless (n int, twice int GENERATED ALWAYS AS (n * 2) STORED);
          CREATE TABLE keyed (id int PRIMARY KEY, kind text, twice int GENERATED ALWAYS AS (id * 2) STORED);
+         CREATE TABLE listed (id int PRIMARY KEY, kind text); INSERT INTO listed VALUES (1, 'a');
+         CREATE PUBLICATION other FOR TABLE listed (id);
          INSERT INTO users VALUES (1, 'Ada'); INSERT INTO posts VALUES (10, 1, 'Notes'); INSERT INTO countries VALUES ('fr');
          INSERT INTO events VALUES (1, 1, 'a'); INSERT INTO keyless VALUES (1); INSERT INTO keyed VALUES (1, 'a')",
     );
@@ -95,20 +98,27 @@ async fn the_printed_migration_is_complete_and_breaks_no_update(stage: Stage) {
     assert_eq!(postgres.sql("SELECT count(*) FROM pg_replication_slots"), "0");
 
     let (_, database) = Database::take_from(following(&stage, &postgres)).unwrap();
-    let given = [("keyless", "n"), ("keyed", "kind"), ("missing", "id")];
+    let given = [("keyless", "n"), ("keyed", "twice"), ("listed", "kind"), ("missing", "id")];
     let given = given.map(|(table, column)| (None, table.to_owned(), vec![column.to_owned()])).to_vec();
-    let lines = database.migration(&blog.cache, given.clone()).await.unwrap();
-    lines.iter().for_each(|line| drop(postgres.sql(line)));
-    assert!(lines.iter().any(|line| line.contains("posts REPLICA IDENTITY USING INDEX")), "{lines:#?}");
-    let left = database.migration(&blog.cache, given).await.unwrap();
-    assert!(left.iter().all(|line| line.starts_with("--") || line.starts_with("SET")), "{left:#?}");
+    let script = async || database.migration(&blog.cache, given.clone()).await.unwrap().join("\n");
+    // A reader keeps one table from getting its identity.
+    let reader = super::connect(&postgres.url()).await.unwrap();
+    reader.batch_execute("BEGIN; TABLE countries").await.unwrap();
+    assert!(postgres.script(&script().await.replace("'5s'", "'1s'")).contains("lock timeout"));
+    reader.batch_execute("UPDATE countries SET code = code; COMMIT").await.unwrap();
+    assert_eq!(postgres.script(&script().await), "");
+    let left = database.migration(&blog.cache, given.clone()).await.unwrap();
+    assert!(left.iter().all(|line| line.starts_with("--")), "{left:#?}");
 
-    postgres.sql("UPDATE keyless SET n = 2; UPDATE keyed SET kind = 'b'");
+    postgres.sql("UPDATE keyless SET n = 2; UPDATE keyed SET kind = 'b'; UPDATE listed SET kind = 'b'");
     blog.assert_follows(&postgres, &profile, "UPDATE countries SET code = 'de'").await;
     blog.assert_follows(&postgres, &profile, "UPDATE posts SET author_id = 2").await;
     blog.assert_follows(&postgres, &events, "UPDATE events SET kind = 'b'").await;
     let findings = serde_json::to_value(database.diagnose(&blog.cache).await).unwrap();
     assert!(findings.as_array().unwrap().iter().all(|finding| finding["severity"] == "ok"), "{findings:#}");
+    postgres.sql(
+        "CREATE TABLE later PARTITION OF events FOR VALUES IN (2); INSERT INTO later VALUES (2, 2); DELETE FROM later",
+    );
 }
 
 #[cacheable(key = "any:<query>", reads = [users], cache = blog.cache)]

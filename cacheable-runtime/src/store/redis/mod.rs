@@ -94,6 +94,11 @@ impl Redis {
         self.topology.network.is_cluster()
     }
 
+    /// Whether one endpoint stands for several servers.
+    pub(super) fn hides_shards(&self) -> bool {
+        !self.is_cluster() && self.topology.network.is_sharded.load(Ordering::Relaxed)
+    }
+
     pub(super) fn slot(&self, key: &Key) -> u16 {
         self.topology.slot(key.as_bytes())
     }
