@@ -34,6 +34,23 @@ pub(crate) struct Declared<'a> {
     pub can_be_absent: bool,
 }
 
+impl Declared<'_> {
+    /// The tags as the store knows them. `None`, with a warning, if the call cannot be cached.
+    #[inline]
+    pub fn all_tags(&self, namespace: Option<&Namespace>, function: &Function) -> Option<Vec<Key>> {
+        if self.key.is_broken() || self.tags.iter().any(Key::is_broken) || namespace.is_some_and(Namespace::is_broken) {
+            let reason = "an argument's Display or Serialize failed, or it is too deep";
+            function.warn_once(Warning::BrokenKey, self.key, &reason);
+            return None;
+        }
+        let tags = tags_of_entry(namespace, self.tags);
+        if tags.is_none() {
+            function.count_unstorable(self.key, &"a list gives it over 255 tags");
+        }
+        tags
+    }
+}
+
 /// The key, tags, options and type of one entry.
 #[derive(Clone)]
 pub(crate) struct EntrySpec {
@@ -83,31 +100,34 @@ impl Loaded {
 
 impl EntrySpec {
     /// `None`, with a warning, if the call cannot be cached.
-    #[inline]
     pub fn new(
         declared: Declared<'_>,
         namespace: Option<&Namespace>,
         function: &Function,
         tuning: &Tuning,
     ) -> Option<Self> {
+        Some(Self::with_tags(declared, declared.all_tags(namespace, function)?, namespace, function, tuning))
+    }
+
+    /// It cannot fail, so a read can build it in place.
+    #[inline(always)]
+    pub fn with_tags(
+        declared: Declared<'_>,
+        all_tags: Vec<Key>,
+        namespace: Option<&Namespace>,
+        function: &Function,
+        tuning: &Tuning,
+    ) -> Self {
         let Declared { key, tags, policy, value_type, can_be_absent } = declared;
-        if key.is_broken() || tags.iter().any(Key::is_broken) || namespace.is_some_and(Namespace::is_broken) {
-            let reason = "an argument's Display or Serialize failed, or it is too deep";
-            function.warn_once(Warning::BrokenKey, key, &reason);
-            return None;
-        }
-        let Some(all_tags) = tags_of_entry(namespace, tags) else {
-            function.count_unstorable(key, &"a list gives it over 255 tags");
-            return None;
-        };
-        let mut spec = Self {
-            key: key.clone(),
+        let entry_type = EntryType::new(value_type.id, policy.version, tags).with_result_tags(policy.result_tags);
+        Self {
+            instance: policy.instance.and_then(|path| function.instance(path)),
+            key: if namespace.is_some() { qualify(namespace, key.clone()) } else { key.clone() },
             tags: all_tags,
             result_tag_count: 0,
-            policy: *policy,
+            policy: function.overrides.apply(*policy),
             value_type,
-            entry_type: EntryType::new(value_type.id, policy.version, tags).with_result_tags(policy.result_tags),
-            instance: policy.instance.and_then(|path| function.instance(path)),
+            entry_type: if namespace.is_some() { entry_type.in_namespace() } else { entry_type },
             codec: tuning.codec,
             envelope: tuning.envelope.clone(),
             outage_ttl: policy.outage_ttl.unwrap_or(tuning.outage_ttl),
@@ -115,13 +135,7 @@ impl EntrySpec {
             default_ttl: function.overrides.ttl.or(policy.ttl).unwrap_or(tuning.default_ttl),
             is_ttl_overridden: function.overrides.ttl.is_some(),
             can_be_absent,
-        };
-        function.overrides.apply(&mut spec.policy);
-        if namespace.is_some() {
-            spec.key = qualify(namespace, key.clone());
-            spec.entry_type = spec.entry_type.in_namespace();
         }
-        Some(spec)
     }
 
     /// The names are as the store knows them, and are not among its other tags.

@@ -62,13 +62,12 @@ impl Overrides {
         }
     }
 
-    #[inline]
-    pub(crate) fn apply(&self, policy: &mut Policy) {
-        if let Some(null_ttl) = self.null_ttl {
-            *policy = policy.null_ttl(null_ttl);
-        }
-        if let Some(fallback) = self.fallback {
-            policy.fallback = fallback;
+    #[inline(always)]
+    pub(crate) fn apply(&self, policy: Policy) -> Policy {
+        Policy {
+            null_ttl: self.null_ttl.or(policy.null_ttl),
+            fallback: self.fallback.unwrap_or(policy.fallback),
+            ..policy
         }
     }
 }

@@ -22,8 +22,8 @@ const DEFAULT_NULL_TTL: Duration = Duration::from_secs(30);
 #[must_use]
 pub struct Policy {
     pub(crate) ttl: Option<Duration>,
-    jitter: Jitter,
-    null_ttl: Option<Duration>,
+    pub(crate) jitter: Jitter,
+    pub(crate) null_ttl: Option<Duration>,
     pub(crate) sync: bool,
     pub(crate) wait: Duration,
     pub(crate) fallback: Duration,
@@ -53,7 +53,7 @@ pub(crate) enum Standing {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Jitter {
+pub(crate) enum Jitter {
     /// A tenth of the `ttl`.
     Default,
     Range(Duration, Duration),

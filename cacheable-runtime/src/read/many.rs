@@ -70,9 +70,9 @@ async fn look_up_all(mut requests: Vec<(Place, Box<Request>)>, resolved: &mut Re
         for (place, lookup) in places.into_iter().zip(lookups) {
             match lookup {
                 Lookup::Hit(value) => resolved.answers.push((place, value)),
-                Lookup::Audit(search) => resolved.add_permit(place, LoadPermit::for_audit(search)),
+                Lookup::Audit(search) => resolved.add_permit(place, LoadPermit::for_audit(*search)),
                 Lookup::Nothing => {}
-                Lookup::Miss(search) => misses.push((place, Miss::new(search))),
+                Lookup::Miss(search) => misses.push((place, Miss::new(*search))),
             }
         }
         tokio::task::consume_budget().await;

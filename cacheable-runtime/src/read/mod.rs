@@ -51,9 +51,9 @@ pub(crate) async fn read(request: Box<Request>) -> Outcome {
     let mut permit = match lookup {
         Lookup::Hit(value) => return Outcome::Answer(value),
         Lookup::Nothing => return Outcome::Skip,
-        Lookup::Audit(search) => LoadPermit::for_audit(search),
+        Lookup::Audit(search) => LoadPermit::for_audit(*search),
         Lookup::Miss(search) => {
-            let mut miss = Miss::new(search);
+            let mut miss = Miss::new(*search);
             loop {
                 // 2. Try to become the call that loads: in this process by single-flight, and then in all by the lock.
                 //    On the way, the filter may rule the id out, or another call may have stored the entry.

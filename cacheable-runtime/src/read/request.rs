@@ -87,19 +87,24 @@ impl Request {
         // A transaction evicts nothing for `reads`, so it could not know which hits it has made old.
         let hides_writes = declared.policy.has_reads() && context.deferred.is_some();
         let is_caching = inner.caches(function) && declared.policy.standing != Standing::Unfollowed && !hides_writes;
-        let mut request = Box::new(Self {
-            spec: EntrySpec::new(declared, cache.own_namespace(), function, &inner.tuning)?,
-            purpose,
-            span: Span::none(),
-            began: inner.near.sequence.current(),
-            began_at: inner.local.now(),
-            can_shed: false,
-            filter: None,
-            queue: None,
-            cache,
-            site,
-            context,
-        });
+        let tags = declared.all_tags(cache.own_namespace(), function)?;
+        // Allocated first, so that it is not built on the stack and then copied.
+        let mut request = Box::write(
+            Box::new_uninit(),
+            Self {
+                spec: EntrySpec::with_tags(declared, tags, cache.own_namespace(), function, &inner.tuning),
+                purpose,
+                span: Span::none(),
+                began: inner.near.sequence.current(),
+                began_at: inner.local.now(),
+                can_shed: false,
+                filter: None,
+                queue: None,
+                cache,
+                site,
+                context,
+            },
+        );
         if trace::may_be_wanted() {
             request.span = trace::call(request.function().name, request.function().shown(&request.spec.key));
         }

@@ -55,10 +55,11 @@ pub(super) enum Stale {
     Audited(Stored, EntryId),
 }
 
+/// A search is boxed, so that a hit does not pay for moving one.
 pub(super) enum Lookup {
     Hit(Stored),
-    Audit(Search),
-    Miss(Search),
+    Audit(Box<Search>),
+    Miss(Box<Search>),
     /// A peek found no entry, and the cache does no more for it.
     Nothing,
 }
@@ -86,13 +87,13 @@ impl Search {
     }
 
     pub(super) fn skip_look_up(request: Box<Request>) -> Lookup {
-        Lookup::Miss(Self { has_not_looked: true, ..Self::new(request) })
+        Lookup::Miss(Box::new(Self { has_not_looked: true, ..Self::new(request) }))
     }
 
     pub(super) async fn look_up(request: Box<Request>) -> Lookup {
         let mut search = Self::new(request);
         if search.request.purpose.ignores_entry() {
-            return Lookup::Miss(search);
+            return Lookup::Miss(Box::new(search));
         }
         // A replica that is behind would make a right entry look wrong.
         if search.request.purpose == Purpose::Audit && !Box::pin(search.lag_left()).await.is_zero() {
@@ -109,9 +110,9 @@ impl Search {
                 search.request.count_miss(Count::Misses);
                 Lookup::Nothing
             }
-            None => Lookup::Miss(search),
+            None => Lookup::Miss(Box::new(search)),
             Some(found) if search.request.purpose == Purpose::Audit => {
-                Lookup::Audit(Self { stale: Some(Stale::Audited(found.value, found.id)), ..search })
+                Lookup::Audit(Box::new(Self { stale: Some(Stale::Audited(found.value, found.id)), ..search }))
             }
             Some(found) => Lookup::Hit(search.count_hit(found)),
         }

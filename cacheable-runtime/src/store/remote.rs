@@ -15,7 +15,7 @@ use super::held_locks::HeldLocks;
 use super::lease::{Certainty, Lease};
 use super::pipelined::together;
 use super::types::{EntryId, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, Writer};
-use crate::codec::{FIXED_BYTES, Header, TagTokens};
+use crate::codec::{Header, TagTokens};
 use crate::entry::{EntrySpec, Loaded};
 use crate::error::BoxError;
 use crate::key::Key;
@@ -78,12 +78,18 @@ pub(crate) trait Server: Send + Sync + 'static {
 }
 
 pub(super) async fn get(server: &impl Server, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
-    let Read { value, tags } = read(server, &spec.key, part, &spec.tags, spec.size.bytes()).await?;
-    if let Some(fetched) = value.as_ref().filter(|_| spec.policy.result_tags != 0) {
-        let seen = decode_with_result_tags(server, spec, fetched, tokens_of(&tags), |_| server.is_sharded());
-        return Ok(Some(Box::pin(seen).await?));
+    if spec.policy.result_tags != 0 {
+        // Boxed to keep the future of a plain hit small.
+        return Box::pin(get_with_result_tags(server, spec, part)).await;
     }
+    let Read { value, tags } = read(server, &spec.key, part, &spec.tags, spec.size.bytes()).await?;
     Ok(value.map(|fetched| decode(server, spec, &fetched, tokens_of(&tags).as_ref(), |_| server.is_sharded())))
+}
+
+async fn get_with_result_tags(server: &impl Server, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
+    let Read { value, tags } = read(server, &spec.key, part, &spec.tags, spec.size.bytes()).await?;
+    let Some(fetched) = value else { return Ok(None) };
+    decode_with_result_tags(server, spec, &fetched, tokens_of(&tags), |_| server.is_sharded()).await.map(Some)
 }
 
 /// In one round trip.
@@ -125,8 +131,7 @@ fn decode(
 ) -> Seen {
     let bytes = fetched.bytes();
     spec.size.observe(bytes.len());
-    let header = bytes[..bytes.len().min(FIXED_BYTES)].into();
-    let id = EntryId { write_id: Header::write_id_of(bytes), header, needs_recheck: false, result_tags: None };
+    let mut id = EntryId::new(Header::write_id_of(bytes), bytes);
     let open = || -> Result<_, BoxError> {
         let (header, payload) = spec.open_entry(bytes)?;
         let has_its_tags = tokens == Some(&header.tag_tokens);
@@ -140,7 +145,10 @@ fn decode(
             };
             Seen::Usable(Found { id, value, expires_at, ttl: header.ttl(), is_from_memory: false })
         }
-        Ok(None) => Seen::Unusable { id: EntryId { needs_recheck: needs_recheck(id.write_id), ..id }, reason: None },
+        Ok(None) => {
+            id.needs_recheck = needs_recheck(id.write_id);
+            Seen::Unusable { id, reason: None }
+        }
         Err(reason) => Seen::Unusable { id, reason: Some(reason) },
     }
 }

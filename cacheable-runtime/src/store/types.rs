@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashSet;
-use smallvec::SmallVec;
 
 use super::filter_layout::Layout;
 use crate::codec::{FIXED_BYTES, Stored};
@@ -96,7 +95,7 @@ impl Found {
     /// A fresh value that another call has read.
     pub fn shared(value: Stored) -> Self {
         Self {
-            id: EntryId::default(),
+            id: EntryId::new(0, &[]),
             value,
             expires_at: CoarseInstant::NEVER,
             ttl: Duration::ZERO,
@@ -106,15 +105,29 @@ impl Found {
 }
 
 /// Tells one write of an entry from another.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct EntryId {
     pub(super) write_id: u64,
-    /// The start of the stored bytes, which need not be an entry at all.
-    pub(super) header: SmallVec<[u8; FIXED_BYTES]>,
+    header: [u8; FIXED_BYTES],
+    header_len: u8,
     /// Its tags looked evicted, but they were read apart from it, maybe before its load created them.
     pub(super) needs_recheck: bool,
     /// The tags that the entry names itself. In memory, entries point to their tags, so there are none.
     pub result_tags: Option<Arc<Vec<Key>>>,
+}
+
+impl EntryId {
+    #[inline]
+    pub(super) fn new(write_id: u64, stored: &[u8]) -> Self {
+        let (mut header, len) = ([0; FIXED_BYTES], stored.len().min(FIXED_BYTES));
+        header[..len].copy_from_slice(&stored[..len]);
+        Self { write_id, header, header_len: len as u8, needs_recheck: false, result_tags: None }
+    }
+
+    /// The start of the stored bytes, which need not be an entry at all.
+    pub(super) fn header(&self) -> &[u8] {
+        &self.header[..usize::from(self.header_len)]
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -139,7 +139,7 @@ impl MemoryStore {
         if !is_live || is_too_old || !entry.tags.are_alive() {
             return None;
         }
-        let id = EntryId { write_id: lifetime.write_id, ..EntryId::default() };
+        let id = EntryId::new(lifetime.write_id, &[]);
         Some(match spec.check_decoded(&entry) {
             Ok(()) => {
                 let (expires_at, ttl) = (lifetime.expires_at, lifetime.expires_at.since(lifetime.written_at));

@@ -64,7 +64,7 @@ impl Server for Redis {
             _ => (script!("layout", "group", "obstacle", "lock"; grouped), [Part::Value, Part::Lock]),
         };
         let call = script.call(&parts.map(|part| self.names.of(key, part))).moving(expected_bytes);
-        let call = call.arg(name).arg(rejected.map_or(&[][..], |id| &id.header)).arg(flags);
+        let call = call.arg(name).arg(rejected.map_or(&[][..], |id| id.header())).arg(flags);
         self.call(key.as_bytes(), call.into()).map(|answer| parse_attempt(answer?))
     }
 

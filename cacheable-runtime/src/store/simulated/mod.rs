@@ -237,7 +237,7 @@ impl Server for Simulated {
         let (name, lease) = (name.to_owned(), self.held_locks.lease);
         let load = match request {
             LockRequest::Load { rejected, will_wait, respects_cooldown } => {
-                let rejected = rejected.filter(|id| !id.needs_recheck).map(|id| id.header.to_vec());
+                let rejected = rejected.filter(|id| !id.needs_recheck).map(|id| id.header().to_vec());
                 Some((rejected, will_wait, respects_cooldown))
             }
             LockRequest::Put | LockRequest::Lease { .. } => None,
