@@ -219,11 +219,8 @@ impl EntrySpec {
             return Err("it was written with other tags".into());
         }
         let payload = Envelope::open(self.envelope.as_deref(), &self.key, &header, payload)?;
-        if header.has_result_tags {
-            let (.., value) = tag_names::decode(&payload).ok_or("the names of its tags are damaged")?;
-            return Ok((header, value.to_vec().into()));
-        }
-        Ok((header, payload))
+        let value = tag_names::value_in(&header, payload)?;
+        Ok((header, value))
     }
 
     /// The server fills in the header's times.

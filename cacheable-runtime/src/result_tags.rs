@@ -27,9 +27,8 @@ impl Watch {
     pub async fn start(cache: &Cache, function: &Function, store: &Store, lag: Duration) -> Option<Box<Self>> {
         // Otherwise the late announcement of an earlier eviction would count against this body.
         if !store.hear_all(cache.inner.tuning.redis_timeout).await {
-            function.warn_once(
+            function.warn_once_of_all_keys(
                 Warning::NoResultTags,
-                &"",
                 &"no message comes through Redis, or its shards are behind one endpoint",
             );
             return None;

@@ -1,5 +1,8 @@
 //! The names of an entry's result tags, in front of its value. `docs/format.md` has the bytes.
 
+use std::borrow::Cow;
+
+use super::Header;
 use crate::key::Key;
 
 /// There are at most 255 names, of at most 1 KiB.
@@ -26,4 +29,17 @@ pub(crate) fn decode(bytes: &[u8]) -> Option<(u64, Vec<&str>, &[u8])> {
         rest = after;
     }
     Some((u64::from_be_bytes(*digest), names, rest))
+}
+
+/// The value alone, whether or not the opened payload has names.
+#[inline]
+pub(crate) fn value_in<'a>(header: &Header, payload: Cow<'a, [u8]>) -> Result<Cow<'a, [u8]>, &'static str> {
+    if !header.has_result_tags {
+        return Ok(payload);
+    }
+    let value = match payload {
+        Cow::Borrowed(bytes) => decode(bytes).map(|(.., value)| value.into()),
+        Cow::Owned(bytes) => decode(&bytes).map(|(.., value)| value.to_vec().into()),
+    };
+    value.ok_or("the names of its tags are damaged")
 }

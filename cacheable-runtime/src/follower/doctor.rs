@@ -42,7 +42,7 @@ async fn examine(source: &Source, store: &Store, verdicts: &mut Vec<Verdict>) ->
     }
     server.identity(source)?;
 
-    let requests = roster::requests(store, "").await?.map(|(_, requests)| requests).unwrap_or_default();
+    let requests = roster::all_requests(store).await?;
     let names: Vec<_> = requests.iter().map(|(_, dependency)| &dependency.table).collect();
     for ((_, dependency), table) in requests.iter().zip(catalog::tables(&control, &source.publication, &names).await?) {
         let refusal = table.refusal(&catalog::columns(&control, &table).await?, dependency);

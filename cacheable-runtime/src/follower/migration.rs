@@ -20,7 +20,7 @@ const BEGIN: &str = "BEGIN; SET LOCAL lock_timeout = '5s'; -- a change of replic
 
 /// Adds what running processes have asked for.
 pub(crate) async fn add_requested(store: &Store, wanted: &mut Wanted) -> Result<(), Problem> {
-    for (_, dependency) in roster::requests(store, "").await?.map(|(_, requests)| requests).unwrap_or_default() {
+    for (_, dependency) in roster::all_requests(store).await? {
         wanted.entry(dependency.table).or_default().extend(dependency.columns.into_iter().map(|(name, _)| name));
     }
     Ok(())

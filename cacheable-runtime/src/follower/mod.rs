@@ -59,7 +59,7 @@ pub(crate) async fn check_server(source: &Source) -> Result<(), Error> {
         control.server(source).await?.require_fit(source, control.slot(source).await?.is_some())
     };
     match check.await {
-        Err(Problem::Refused(reason)) => Err(Error::setting("follow", reason)),
+        Err(refusal @ Problem::Refused(_)) => Err(refusal.into()),
         _ => Ok(()),
     }
 }

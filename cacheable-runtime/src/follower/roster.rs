@@ -42,10 +42,14 @@ enum Wait {
 }
 
 /// What processes have asked for, unless the hash's version is still `known`.
-pub(super) async fn requests(store: &Store, known: &str) -> StoreResult<Option<(String, Vec<(String, Dependency)>)>> {
+async fn requests(store: &Store, known: &str) -> StoreResult<Option<(String, Vec<(String, Dependency)>)>> {
     let Some((version, fields)) = store.read_hash(TtlHash::Dependencies, known).await? else { return Ok(None) };
     let parse = |name: String| Dependency::from_name(&name).map(|dependency| (name, dependency));
     Ok(Some((version, fields.into_iter().filter_map(|field| parse(field.name)).collect())))
+}
+
+pub(super) async fn all_requests(store: &Store) -> StoreResult<Vec<(String, Dependency)>> {
+    Ok(requests(store, "").await?.map(|(_, requests)| requests).unwrap_or_default())
 }
 
 impl Roster {

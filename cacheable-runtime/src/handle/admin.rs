@@ -87,13 +87,10 @@ fn content<T: DeserializeOwned + Send>(cache: &Cache, key: &Key, bytes: &[u8]) -
         Header::decode(bytes).ok_or_else(|| format!("{} bytes that are not an entry", bytes.len()))?;
     let payload = Envelope::open(cache.inner.tuning.envelope.as_deref(), key, &header, payload)
         .map_err(|error| error.to_string())?;
-    let payload = match header.has_result_tags {
-        true => tag_names::decode(&payload).ok_or("the names of its tags are damaged")?.2,
-        false => &payload,
-    };
+    let value = tag_names::value_in(&header, payload)?;
     Ok(Content {
         value: (!header.is_absent)
-            .then(|| header.encoding.decode(payload))
+            .then(|| header.encoding.decode(&value))
             .transpose()
             .map_err(|error| format!("does not decode: {error}"))?,
         codec: if header.encoding == Encoding::Json { "Json" } else { "MessagePack" },

@@ -74,7 +74,7 @@ async fn unfollowed(
     if !function.has_warned(Warning::Unfollowed)
         && let Some(reason) = following.why_unfollowed(reads, kinds)
     {
-        function.warn_once(Warning::Unfollowed, &"", &reason);
+        function.warn_once_of_all_keys(Warning::Unfollowed, &reason);
     }
     following.standing(reads, kinds)
 }

@@ -166,8 +166,23 @@ impl Function {
     }
 
     pub fn warn_once(&self, warning: Warning, key: &dyn Display, reason: &dyn Display) {
+        if let Some((what, reason)) = self.first_warning(warning, reason) {
+            let reason = self.shown(&reason).to_string();
+            tracing::warn!(function = self.name, key = %self.shown(key), ?reason, "{what}");
+        }
+    }
+
+    /// For a reason that holds for all keys, and quotes no key or value.
+    pub fn warn_once_of_all_keys(&self, warning: Warning, reason: &dyn Display) {
+        if let Some((what, reason)) = self.first_warning(warning, reason) {
+            tracing::warn!(function = self.name, ?reason, "{what}");
+        }
+    }
+
+    /// What happened and why. `None` if it has been logged before.
+    fn first_warning(&self, warning: Warning, reason: &dyn Display) -> Option<(&'static str, String)> {
         if self.has_warned[warning as usize].swap(true, Ordering::Relaxed) {
-            return;
+            return None;
         }
         let what = match warning {
             Warning::BrokenKey => "a key could not be built, so the call was not cached",
@@ -179,13 +194,7 @@ impl Function {
             Warning::LostEviction => "an eviction was lost, so an old value may stay until it expires",
         };
         // A decoder's message can quote what was stored.
-        let reason: String = reason.to_string().chars().take(400).collect();
-        let has_no_key = matches!(warning, Warning::NoResultTags | Warning::Unfollowed);
-        if has_no_key {
-            return tracing::warn!(function = self.name, ?reason, "{what}");
-        }
-        let reason = self.shown(&reason).to_string();
-        tracing::warn!(function = self.name, key = %self.shown(key), ?reason, "{what}");
+        Some((what, reason.to_string().chars().take(400).collect()))
     }
 
     /// Text from a key or a value, as a log or a span may show it.

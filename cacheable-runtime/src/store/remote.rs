@@ -204,8 +204,10 @@ pub(super) async fn lock<S: Server>(
         lock
     };
     let needs_recheck = |write_id| server.is_sharded() && rejected.is_none_or(|rejected| rejected.write_id != write_id);
-    if let (LockAttempt::Found(bytes), 1..) = (&attempt, spec.policy.result_tags) {
-        let fetched = Fetched::Own(bytes.clone());
+    if spec.policy.result_tags != 0
+        && let LockAttempt::Found(bytes) = attempt
+    {
+        let fetched = Fetched::Own(bytes);
         let seen = decode_with_result_tags(&**server, spec, &fetched, Some(tokens), needs_recheck).await?;
         return Ok(LockAttempt::Found(seen));
     }
