@@ -45,6 +45,12 @@ async fn plain_sql_evicts_exactly_the_entries_that_read_the_row(stage: Stage) {
     blog.assert_follows(&postgres, async || blog.name(3).await, "INSERT INTO users VALUES (3, 'Cy')").await;
     blog.assert_follows(&postgres, async || blog.name(3).await, "UPDATE users SET id = 4 WHERE id = 3").await;
     blog.assert_follows(&postgres, async || blog.titles(&[20]).await, "DELETE FROM users WHERE id = 2").await;
+    postgres.sql(
+        "CREATE FUNCTION rename() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN UPDATE users SET name = NEW.code WHERE id = 1; RETURN NEW; END';
+         CREATE TRIGGER rename AFTER INSERT ON countries FOR EACH ROW EXECUTE FUNCTION rename()",
+    );
+    blog.assert_follows(&postgres, async || blog.name(1).await, "INSERT INTO countries VALUES ('de')").await;
     let stats = blog.cache.stats();
     assert!(stats.follow_lag.is_some() && stats.retained_wal_bytes > 0 && stats.unreadable == 0, "{stats:?}");
 }

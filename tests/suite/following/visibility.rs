@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use cacheable_runtime::deferred;
 use testkit::postgres::Postgres;
 use testkit::until;
 
@@ -12,6 +13,7 @@ use crate::stage::{SECOND, Stage};
 run_on!([Single]:
     a_commit_that_waits_for_a_standby_is_evicted_only_once_it_is_visible,
     a_listed_replica_is_waited_for,
+    a_row_from_an_old_snapshot_is_not_stored_inside_deferred,
     it_never_becomes_a_synchronous_standby,
 );
 
@@ -79,6 +81,20 @@ async fn a_listed_replica_is_waited_for(stage: Stage) {
     replica.sql("SELECT pg_wal_replay_resume()");
     blog.cache.caught_up().await.unwrap();
     assert_eq!(name().await, "New");
+}
+
+async fn a_row_from_an_old_snapshot_is_not_stored_inside_deferred(stage: Stage) {
+    let (blog, postgres) = Blog::start(&stage, BLOG).await;
+    blog.cached(&async || blog.name(1).await).await;
+    deferred(async {
+        blog.query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
+        postgres.sql("UPDATE users SET name = 'New'");
+        blog.cache.caught_up().await.unwrap();
+        assert_eq!(blog.name(1).await, "Ada");
+        blog.query("COMMIT").await;
+    })
+    .await;
+    assert_eq!(blog.name(1).await, "New");
 }
 
 async fn it_never_becomes_a_synchronous_standby(stage: Stage) {
