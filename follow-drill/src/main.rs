@@ -64,7 +64,7 @@ fn drill(plan: &Plan, runtime: &Runtime) -> anyhow::Result<ExitCode> {
         [&tally.reads, &tally.loads, &tally.failed_reads, &tally.barriers, &tally.violations]
             .map(|count| count.load(Relaxed));
     println!("reads: {reads}\nloads: {loads}\nreads that failed with the database: {failed}");
-    println!("commits: {}\nchecks after caught_up: {barriers}", tally.commits());
+    println!("row updates: {}\nchecks after caught_up: {barriers}", tally.row_updates());
     println!("faults: {}\nviolations: {violations}", plan.faults);
     Ok(if violations == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

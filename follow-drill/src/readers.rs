@@ -45,7 +45,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn commits(&self) -> i64 {
+    pub fn row_updates(&self) -> i64 {
         self.least.read().iter().sum()
     }
 }
