@@ -219,8 +219,11 @@ impl EntrySpec {
             return Err("it was written with other tags".into());
         }
         let payload = Envelope::open(self.envelope.as_deref(), &self.key, &header, payload)?;
-        let value = tag_names::value_in(&header, payload)?;
-        Ok((header, value))
+        // A separate return, so that a plain hit does not move its payload again.
+        if header.has_result_tags {
+            return Ok((header, tag_names::value_in(payload)?));
+        }
+        Ok((header, payload))
     }
 
     /// The server fills in the header's times.

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use super::Header;
 use crate::key::Key;
 
 /// There are at most 255 names, of at most 1 KiB.
@@ -31,12 +30,8 @@ pub(crate) fn decode(bytes: &[u8]) -> Option<(u64, Vec<&str>, &[u8])> {
     Some((u64::from_be_bytes(*digest), names, rest))
 }
 
-/// The value alone, whether or not the opened payload has names.
-#[inline]
-pub(crate) fn value_in<'a>(header: &Header, payload: Cow<'a, [u8]>) -> Result<Cow<'a, [u8]>, &'static str> {
-    if !header.has_result_tags {
-        return Ok(payload);
-    }
+/// The value behind the names.
+pub(crate) fn value_in(payload: Cow<'_, [u8]>) -> Result<Cow<'_, [u8]>, &'static str> {
     let value = match payload {
         Cow::Borrowed(bytes) => decode(bytes).map(|(.., value)| value.into()),
         Cow::Owned(bytes) => decode(&bytes).map(|(.., value)| value.to_vec().into()),

@@ -87,7 +87,7 @@ fn content<T: DeserializeOwned + Send>(cache: &Cache, key: &Key, bytes: &[u8]) -
         Header::decode(bytes).ok_or_else(|| format!("{} bytes that are not an entry", bytes.len()))?;
     let payload = Envelope::open(cache.inner.tuning.envelope.as_deref(), key, &header, payload)
         .map_err(|error| error.to_string())?;
-    let value = tag_names::value_in(&header, payload)?;
+    let value = if header.has_result_tags { tag_names::value_in(payload)? } else { payload };
     Ok(Content {
         value: (!header.is_absent)
             .then(|| header.encoding.decode(&value))
