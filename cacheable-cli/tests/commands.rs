@@ -353,16 +353,18 @@ async fn mode_turns_every_process_off_and_on() {
 #[tokio::test(flavor = "multi_thread")]
 async fn clear_and_the_other_commands_work_in_a_namespace() {
     let shop = Shop::start(|builder| builder).await;
-    for cache in [shop.cache.clone(), shop.cache.namespace("a:1"), shop.cache.namespace("b")] {
+    for cache in [shop.cache.shared(), shop.cache.namespace("a:1"), shop.cache.namespace("b")] {
         user(&cache, "ada").await;
     }
     shop.says("get user:ada --namespace a:1", 0, "ada");
     shop.says("get user:bob --namespace a:1", 1, "shop:{%in:a%3A1:user:bob}");
     shop.says("clear --namespace a:1", 0, "cleared the namespace");
     user(&shop.cache.namespace("a:1"), "ada").await;
-    user(&shop.cache, "ada").await;
+    user(&shop.cache.shared(), "ada").await;
     assert_eq!(shop.cache.stats().loads, 4);
     shop.says("evict user:ada --namespace b", 0, "shop:{%in:b:user:ada}");
+    shop.says("get user:ada --namespace a:1", 0, "ada");
+    user(&shop.cache.shared(), "ada").await;
     shop.says("get user:ada", 0, "ada");
     shop.says("clear", 0, "cleared `shop`");
     shop.says("get user:ada", 1, "no entry");

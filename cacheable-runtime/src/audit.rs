@@ -43,19 +43,19 @@ impl Auditor {
             return;
         }
         drop(suspects);
-        let (key, tags, id) = (spec.key.clone(), spec.tags.clone(), id.clone());
+        let (spec, id) = (spec.clone(), id.clone());
         let function = Arc::clone(function);
         let suspects = Arc::clone(&self.suspects);
         let invalidator = Arc::clone(&self.invalidator);
         let delay = self.delay;
         self.tasks.spawn_background(async move {
             tokio::time::sleep(delay).await;
-            if invalidator.remove_if_current(&key, &tags, &id).await == Ok(true) {
-                let key = function.shown(&key);
+            if invalidator.remove_if_current(&spec, &id).await == Ok(true) {
+                let key = function.shown(&spec.key);
                 tracing::error!(function = function.name, %key, "the cached value was out of date: a write does not evict this key");
                 function.count(Count::Mismatches);
             }
-            suspects.lock().remove(&key);
+            suspects.lock().remove(&spec.key);
         });
     }
 }

@@ -1,8 +1,7 @@
-//! What a call inherits from the futures around it, and the process's installed cache.
+//! What a call inherits from the futures around it.
 
-use std::borrow::Cow;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
@@ -15,9 +14,9 @@ use crate::inner::{Cache, Inner};
 use crate::invalidator::Invalidation;
 use crate::key::Key;
 use crate::metrics::Site;
-use crate::namespace::tags_of_entry;
-
-pub(crate) static INSTALLED: OnceLock<Cache> = OnceLock::new();
+use crate::namespace::Namespace;
+use crate::plan::{Deferral, Purpose, Surroundings};
+use crate::read_set::{Gap, Inputs, ReadSet};
 
 tokio::task_local! {
     static CONTEXT: Context;
@@ -37,6 +36,8 @@ pub(crate) struct Context {
     pub is_refreshing: bool,
     /// The invalidations of the innermost write. An attribute that is stacked on it adds its own.
     pub write: Option<Postponed>,
+    /// Inside a write that has a transaction among its arguments.
+    pub is_in_transaction: bool,
     pub caller: Option<Arc<Caller>>,
     pub loader_call: Option<Arc<LoaderCall>>,
     pub reads_check: Option<Arc<ReadsCheck>>,
@@ -52,19 +53,35 @@ pub(crate) struct ReadsCheck {
 /// A running body, and what it holds. A call inside it that waited for any of this would wait for itself.
 pub(crate) struct Body {
     pub cache: Cache,
-    /// The keys that it loads or changes.
-    pub keys: HashSet<Key>,
-    /// The tags that it evicts.
-    pub tags: HashSet<Key>,
-    /// Its result is to be stored, so it must not be built from a value that may be stale.
-    pub is_load: bool,
-    /// The follower evicts in no order, so an entry that a call inside it took could be older than its own.
+    /// That of the scope in which it was called.
+    pub callers_namespace: Option<Arc<Namespace>>,
+    /// The keys that it loads.
+    pub loaded: HashSet<Key>,
+    /// The keys and tags that it is about to remove.
+    pub removed: HashSet<Key>,
+    /// `None` unless its result is to be stored or shared.
+    pub read_set: Option<ReadSet>,
     pub has_reads: bool,
-    pub has_used_backup: AtomicBool,
     /// The function whose `max_loads` permit it has.
     pub permit_of: Option<&'static Site>,
     pub has_unlocked_permit: bool,
     pub outer: Option<Arc<Body>>,
+}
+
+impl Body {
+    fn open_read_set(&self) -> Option<&ReadSet> {
+        self.read_set.as_ref().filter(|read_set| read_set.is_open())
+    }
+
+    fn uses(&self, cache: &Inner) -> bool {
+        std::ptr::eq(&*self.cache.inner, cache)
+    }
+
+    /// Whether all tenants would get what this body reads from its caller's tenant.
+    fn is_shared_by(&self, handle: &Cache) -> bool {
+        let tenants = self.callers_namespace.as_ref().zip(handle.own_namespace());
+        self.cache.is_shared && tenants.is_some_and(|(caller, used)| used.names().starts_with(caller.names()))
+    }
 }
 
 /// A call that a `Loader` makes.
@@ -111,14 +128,10 @@ impl Postponed {
         }
     }
 
-    fn may_remove(&self, key: &Key, tags: &[Key]) -> bool {
+    fn may_remove<'a>(&self, names: impl Iterator<Item = &'a Key>) -> bool {
         let waiting = self.0.lock();
         let removed = waiting.as_ref().and_then(|waiting| waiting.removed.as_ref());
-        removed.is_none_or(|removed| removed.contains(key) || tags.iter().any(|tag| removed.contains(tag)))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.lock().as_ref().is_none_or(|waiting| waiting.groups.is_empty())
+        removed.is_none_or(|removed| has_subject_of(removed, names))
     }
 
     pub fn is_open(&self) -> bool {
@@ -128,6 +141,10 @@ impl Postponed {
     pub fn close(&self) -> InvalidationsByCache {
         self.0.lock().take().unwrap_or_default().groups
     }
+}
+
+fn has_subject_of<'a>(removed: &HashSet<Key>, mut names: impl Iterator<Item = &'a Key>) -> bool {
+    !removed.is_empty() && names.any(|name| removed.contains(&name.split_hidden().1))
 }
 
 impl Context {
@@ -140,8 +157,39 @@ impl Context {
         CONTEXT.try_with(|_| ()).is_ok()
     }
 
+    #[inline(always)]
+    pub fn with<T>(act: impl FnOnce(Option<&Self>) -> T) -> T {
+        if Self::is_set() { CONTEXT.with(|context| act(Some(context))) } else { act(None) }
+    }
+
     pub fn around<F: Future>(self, future: F) -> TaskLocalFuture<Self, F> {
         CONTEXT.scope(self, future)
+    }
+
+    #[cfg(feature = "tower")]
+    pub fn around_call<T>(self, call: impl FnOnce() -> T) -> T {
+        CONTEXT.sync_scope(self, call)
+    }
+
+    /// The context of a body whose call used this handle. A namespace's handle passes to the calls inside.
+    pub fn passing_on(&self, handle: &Cache) -> Self {
+        let cache = if handle.namespace.is_some() { Some(handle.clone()) } else { self.cache.clone() };
+        Self { cache, ..self.clone() }
+    }
+
+    /// A body that holds nothing yet.
+    pub fn new_body(&self, handle: &Cache) -> Body {
+        Body {
+            cache: handle.clone(),
+            callers_namespace: self.cache.as_ref().and_then(|scoped| scoped.namespace.clone()),
+            loaded: HashSet::default(),
+            removed: HashSet::default(),
+            read_set: None,
+            has_reads: false,
+            permit_of: None,
+            has_unlocked_permit: false,
+            outer: self.body.clone(),
+        }
     }
 
     fn bodies(&self) -> impl Iterator<Item = &Body> {
@@ -150,91 +198,55 @@ impl Context {
 
     /// Whether any enclosing body that uses this cache passes the test.
     pub fn is_inside(&self, cache: &Inner, test: impl Fn(&Body) -> bool) -> bool {
-        self.bodies().any(|body| std::ptr::eq(&*body.cache.inner, cache) && test(body))
+        self.bodies().any(|body| body.uses(cache) && test(body))
     }
 
-    /// Whether a read skips the cache: inside `deferred`, inside a body with `reads`, or inside one that loads or
-    /// changes the same entry.
-    ///
-    /// The key is as the store knows it, and the tags are as the attribute gave them.
+    /// Whether the transaction or a write around the call is yet to remove one of these keys or tags.
+    pub fn will_remove<'a>(&self, cache: &Inner, names: impl Iterator<Item = &'a Key> + Clone) -> bool {
+        self.deferred.as_ref().is_some_and(|deferred| deferred.may_remove(names.clone()))
+            || self.is_inside(cache, |body| has_subject_of(&body.removed, names.clone()))
+    }
+
+    /// The key and the tags are as the store knows them. The tags are needed only where something may be removed.
     #[inline]
-    pub fn skips_cache(&self, cache: &Cache, key: &Key, tags: &[Key]) -> bool {
-        let all_tags = || tags_of_entry(cache.own_namespace(), tags).unwrap_or_default();
-        let evicts_tag = |body: &Body| !body.tags.is_empty() && all_tags().iter().any(|tag| body.tags.contains(tag));
-        self.deferred.as_ref().is_some_and(|deferred| !self.serves_hits || deferred.may_remove(key, &all_tags()))
-            || self.bodies().any(|body| body.has_reads)
-            || (self.body.is_some() && self.is_inside(&cache.inner, |body| body.keys.contains(key) || evicts_tag(body)))
-    }
-
-    /// A read inside a load must not use the near cache. That can be a second old, and the load would store what it
-    /// makes of it for a whole TTL.
-    pub fn is_inside_load(&self) -> bool {
-        self.bodies().any(|body| body.is_load)
-    }
-
-    /// Keeps the bodies around a call from storing what they make of its answer.
-    pub fn note_backup(&self) {
-        self.bodies().for_each(|body| body.has_used_backup.store(true, Ordering::Relaxed));
-    }
-
-    /// Whether a call inside the innermost body answered with a backup.
-    pub fn has_used_backup(&self) -> bool {
-        self.body.as_ref().is_some_and(|body| body.has_used_backup.load(Ordering::Relaxed))
-    }
-}
-
-/// Which cache a call uses.
-#[derive(Clone, Copy)]
-#[doc(hidden)]
-pub enum Target<'a> {
-    Current,
-    Explicit(&'a Cache),
-    Nothing,
-}
-
-#[doc(hidden)]
-impl Target<'_> {
-    #[inline]
-    pub fn when(self, condition: bool) -> Self {
-        if condition { self } else { Self::Nothing }
-    }
-
-    /// Lends the cache, since counting a reference to it would cost more than a local hit does.
-    #[inline(always)]
-    pub(crate) fn with<T>(self, act: impl FnOnce(&Cache, Option<&Context>) -> Option<T>) -> Option<T> {
-        if Context::is_set() {
-            CONTEXT.with(|context| act(self.resolve(context.cache.as_ref())?, Some(context)))
-        } else {
-            act(self.resolve(None)?, None)
+    pub fn surroundings<Tags: AsRef<[Key]>>(&self, cache: &Inner, key: &Key, tags: impl Fn() -> Tags) -> Surroundings {
+        let imposed = match &self.loader_call {
+            _ if self.is_refreshing => Some(Purpose::Force),
+            Some(call) if call.is_refresh => Some(Purpose::Refresh),
+            Some(_) => Some(Purpose::Warm),
+            None => None,
+        };
+        if self.deferred.is_none() && self.body.is_none() {
+            return Surroundings { imposed, ..Surroundings::default() };
+        }
+        let will_be_removed = self.will_remove(cache, std::iter::once(key).chain(tags().as_ref()));
+        let deferral = if self.serves_hits && !will_be_removed { Deferral::TakesHit } else { Deferral::RunsBody };
+        Surroundings {
+            deferral: self.deferred.as_ref().map(|_| deferral),
+            imposed,
+            is_inside_own_entry: will_be_removed || self.is_inside(cache, |body| body.loaded.contains(key)),
+            is_inside_reads: self.bodies().any(|body| body.has_reads),
+            is_nested: self.bodies().any(|body| body.open_read_set().is_some()),
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn resolve<'a>(&'a self, scoped: Option<&'a Cache>) -> Option<&'a Cache> {
-        match self {
-            Self::Current => scoped.or_else(|| INSTALLED.get()),
-            Self::Explicit(cache) => Some(cache),
-            Self::Nothing => None,
+    /// Tells the bodies around a call what it has read for this key.
+    pub fn report(&self, handle: &Cache, key: &Key, inputs: &Inputs) {
+        for (body, read_set) in self.bodies().filter_map(|body| Some((body, body.read_set.as_ref()?))) {
+            if !body.uses(&handle.inner) {
+                read_set.add(&Inputs::of_gap(Gap::OtherCache));
+            } else if body.is_shared_by(handle) {
+                read_set.add(&Inputs::of_gap(Gap::TenantInShared));
+            } else if !body.removed.contains(key) {
+                // A put that reads its own key does not depend on the entry that it replaces.
+                read_set.add(inputs);
+            }
         }
     }
 
-    /// The installed cache is borrowed, which spares threads a contended reference count.
-    pub(crate) fn cache(self) -> Option<Cow<'static, Cache>> {
-        let cache = self.with(|cache, _| {
-            let is_same = |installed: &&Cache| {
-                Arc::ptr_eq(&installed.inner, &cache.inner)
-                    && installed.namespace.is_none()
-                    && cache.namespace.is_none()
-            };
-            let installed = INSTALLED.get().filter(is_same);
-            Some(installed.map_or_else(|| Cow::Owned(cache.clone()), Cow::Borrowed))
-        });
-        if cache.is_none() && matches!(self, Self::Current) {
-            static WARNING: Once = Once::new();
-            WARNING.call_once(|| {
-                tracing::warn!("no cache is installed, so annotated functions just run: call `Cache::install`")
-            });
-        }
-        cache
+    /// What the innermost body has read, for this many entries. Call it when that body has ended.
+    pub fn close_read_set(&self, entries: usize) -> Inputs {
+        let read_set = self.body.as_ref().and_then(|body| body.read_set.as_ref());
+        read_set.map(|read_set| read_set.close(entries)).unwrap_or_default()
     }
 }

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::codec::{
-    Candidate, Checks, Codec, Comparison, Encoded, Envelope, Erased, Header, Limit, MAX_VALUE_BYTES, Stored, Survey,
-    TagTokens, ValueType, tag_names,
+    Candidate, Checks, Codec, Comparison, DependencyList, Encoded, Envelope, Erased, Format, Header, Limit,
+    MAX_VALUE_BYTES, Stored, Survey, TagTokens, ValueType,
 };
 use crate::error::BoxError;
 use crate::instance::Instance;
 use crate::key::Key;
 use crate::metrics::{Function, Warning};
-use crate::namespace::{Namespace, qualify, tags_of_entry};
+use crate::namespace::{EntryTags, Namespace, qualify, tags_of_entry};
 use crate::policy::{Policy, Ttls};
 use crate::random::nonce;
+use crate::read_set::{Dependencies, Inputs};
 use crate::size_estimate::SizeEstimate;
 use crate::table::{Entry, EntryType, TagCells};
 use crate::time::CoarseInstant;
@@ -37,13 +38,13 @@ pub(crate) struct Declared<'a> {
 impl Declared<'_> {
     /// The tags as the store knows them. `None`, with a warning, if the call cannot be cached.
     #[inline]
-    pub fn all_tags(&self, namespace: Option<&Namespace>, function: &Function) -> Option<Vec<Key>> {
+    pub fn all_tags(&self, namespace: Option<&Namespace>, function: &Function) -> Option<EntryTags> {
         if self.key.is_broken() || self.tags.iter().any(Key::is_broken) || namespace.is_some_and(Namespace::is_broken) {
             let reason = "an argument's Display or Serialize failed, or it is too deep";
             function.warn_once(Warning::BrokenKey, self.key, &reason);
             return None;
         }
-        let tags = tags_of_entry(namespace, self.tags);
+        let tags = tags_of_entry(namespace, Some(self.key), self.tags);
         if tags.is_none() {
             function.count_unstorable(self.key, &"a list gives it over 255 tags");
         }
@@ -57,8 +58,8 @@ pub(crate) struct EntrySpec {
     pub key: Key,
     /// With the items of their lists, each once.
     pub tags: Vec<Key>,
-    /// How many of them, at the end, came from the result.
-    result_tag_count: usize,
+    /// How many of them, from the start, an entry of format 1 has.
+    tag_count_in_format_1: usize,
     pub policy: Policy,
     pub value_type: &'static ValueType,
     pub entry_type: EntryType,
@@ -86,10 +87,7 @@ pub(crate) struct Loaded {
     /// As the attribute gave them.
     pub result_tags: Vec<Key>,
     pub is_excluded: bool,
-    /// A call inside the body answered with a backup. Storing the result would make that stale value look new.
-    pub is_from_backup: bool,
-    /// When the lock was granted, a replica could lack a write for this long yet.
-    pub lag_left: Duration,
+    pub inputs: Inputs,
 }
 
 impl Loaded {
@@ -113,7 +111,7 @@ impl EntrySpec {
     #[inline(always)]
     pub fn with_tags(
         declared: Declared<'_>,
-        all_tags: Vec<Key>,
+        all_tags: EntryTags,
         namespace: Option<&Namespace>,
         function: &Function,
         tuning: &Tuning,
@@ -123,8 +121,8 @@ impl EntrySpec {
         Self {
             instance: policy.instance.and_then(|path| function.instance(path)),
             key: if namespace.is_some() { qualify(namespace, key.clone()) } else { key.clone() },
-            tags: all_tags,
-            result_tag_count: 0,
+            tags: all_tags.all,
+            tag_count_in_format_1: all_tags.own_count,
             policy: function.overrides.apply(*policy),
             value_type,
             entry_type: if namespace.is_some() { entry_type.in_namespace() } else { entry_type },
@@ -138,24 +136,11 @@ impl EntrySpec {
         }
     }
 
-    /// The names are as the store knows them, and are not among its other tags.
-    pub fn with_result_tags(&self, names: &[Key]) -> Self {
-        Self { tags: [&self.tags, names].concat(), result_tag_count: names.len(), ..self.clone() }
-    }
-
-    /// The `result_tags` of the writer's policy, and the tags' names.
-    pub fn result_tags_in(&self, entry: &[u8]) -> Option<(u64, Vec<Key>)> {
-        let (header, payload) = Header::decode(entry).filter(|(header, _)| header.has_result_tags)?;
-        let payload = Envelope::open(self.envelope.as_deref(), &self.key, &header, payload).ok()?;
-        let (digest, names, _) = tag_names::decode(&payload)?;
-        Some((digest, names.into_iter().map(Key::verbatim).collect()))
-    }
-
     /// Draws the entry's TTLs. `None` if the options say not to store the value, and an error if it cannot be stored.
     pub fn ttls(&self, loaded: &Loaded) -> Result<Option<Ttls>, BoxError> {
         let ttl = loaded.ttl.filter(|_| !self.is_ttl_overridden).unwrap_or(self.default_ttl);
         let ttls = match (&loaded.value, loaded.ttl_of_value) {
-            _ if loaded.is_excluded || loaded.is_from_backup => None,
+            _ if loaded.is_excluded => None,
             (Err(limit), _) => return Err((*limit).into()),
             (Ok(None), _) => self.policy.ttls_of_absence(ttl),
             _ if self.value_type.is_result() => {
@@ -165,7 +150,7 @@ impl EntrySpec {
             (_, Some(ttl)) => self.policy.ttls_within(ttl),
             (_, None) => self.policy.ttls_of_value(ttl),
         };
-        Ok(ttls.map(|ttls| if loaded.lag_left.is_zero() { ttls } else { ttls.ending_with(loaded.lag_left) }))
+        Ok(ttls.map(|ttls| loaded.inputs.short_ttl.map_or(ttls, |ttl| ttls.provisional(ttl))))
     }
 
     /// Whether the reader needs to know when an entry expires.
@@ -214,20 +199,40 @@ impl EntrySpec {
             return Err("it was written with another type".into());
         }
         self.check_instance(header.checks().map(|checks| checks.instance).filter(|&id| id != 0))?;
-        let needs_result_tags = self.policy.result_tags != 0 && !header.is_absent;
-        if header.tag_tokens.len() != self.tags.len() || header.has_result_tags != needs_result_tags {
-            return Err("it was written with other tags".into());
+        if !header.has_dependencies {
+            self.check_tags(&header, 0, 0)?;
         }
         let payload = Envelope::open(self.envelope.as_deref(), &self.key, &header, payload)?;
-        // A separate return, so that a plain hit does not move its payload again.
-        if header.has_result_tags {
-            return Ok((header, tag_names::value_in(payload)?));
-        }
         Ok((header, payload))
     }
 
+    /// Takes apart the payload of an entry that has dependencies.
+    pub fn open_dependencies<'a>(&self, header: &Header, payload: &'a [u8]) -> Result<DependencyList<'a>, BoxError> {
+        let list = DependencyList::decode(header.format, payload)?;
+        let in_header = if header.format == Format::One { list.dependencies.tags.len() } else { 0 };
+        // The digest changes with the follower's tokens, which is no fault. So here it only counts whether there is one.
+        self.check_tags(header, list.digest, in_header)?;
+        Ok(list)
+    }
+
+    #[inline(always)]
+    fn check_tags(&self, header: &Header, digest: u64, more: usize) -> Result<(), &'static str> {
+        let has_result_tags = header.is_absent || (digest == 0) == (self.policy.result_tags == 0);
+        if has_result_tags && header.tag_tokens.len() == self.tag_count_in(header.format) + more {
+            Ok(())
+        } else {
+            Err("it was written with other tags")
+        }
+    }
+
+    /// How many of `tags`, from the start, have their token in a header.
+    #[inline(always)]
+    pub fn tag_count_in(&self, format: Format) -> usize {
+        if format == Format::One { self.tag_count_in_format_1 } else { self.tags.len() }
+    }
+
     /// The server fills in the header's times.
-    pub fn encode_entry(&self, loaded: &Loaded, tokens: &TagTokens) -> Result<Vec<u8>, BoxError> {
+    pub fn encode_entry(&self, loaded: &Loaded, mut tokens: TagTokens) -> Result<Vec<u8>, BoxError> {
         let encoded = match loaded.value.as_ref().map_err(|limit| *limit)? {
             Some((survey, value)) => Some(self.encode(value, *survey, loaded.comparison)?),
             None => None,
@@ -235,23 +240,30 @@ impl EntrySpec {
         let field_names = encoded.as_ref().and_then(|encoded| encoded.field_names);
         let checks = Checks { field_names: field_names.unwrap_or(0), instance: self.instance.map_or(0, |own| own.id) };
         let has_checks = field_names.is_some() || self.instance.is_some();
+        let has_dependencies =
+            loaded.inputs.dependencies.is_some() || (self.policy.result_tags != 0 && encoded.is_some());
+        let is_provisional = loaded.inputs.short_ttl.is_some();
+        let is_plain = !has_dependencies && !is_provisional && self.tags.len() == self.tag_count_in_format_1;
+        tokens.sort_unstable();
         let header = Header {
+            format: if is_plain { Format::One } else { Format::Two },
             encoding: encoded.as_ref().map_or(self.codec.into(), |encoded| encoded.encoding),
             is_compressed: false,
             is_encrypted: false,
-            has_result_tags: self.policy.result_tags != 0 && encoded.is_some(),
+            has_dependencies,
+            is_provisional,
             is_absent: encoded.is_none(),
             version: self.policy.version,
             fingerprint: (self.value_type.fingerprint)().hash,
             write_id: if has_checks { checks.write_id(nonce()) } else { nonce() },
             written_at: 0,
             expires_at: 0,
-            tag_tokens: tokens.clone(),
+            tag_tokens: tokens,
         };
         let mut payload = encoded.map(|encoded| encoded.bytes).unwrap_or_default();
-        if header.has_result_tags {
-            let names = &self.tags[self.tags.len() - self.result_tag_count..];
-            payload = tag_names::encode(self.policy.result_tags, names, &payload);
+        if has_dependencies {
+            let dependencies = loaded.inputs.dependencies.clone().unwrap_or_default();
+            payload = DependencyList::encode(self.policy.result_tags, &dependencies, &payload);
         }
         match &self.envelope {
             Some(envelope) => envelope.seal(&self.key, header, &payload),
@@ -267,7 +279,7 @@ impl EntrySpec {
     /// An entry for the memory store, which adds its times and tags.
     pub fn decoded_entry(&self, loaded: &Loaded) -> Result<Entry, BoxError> {
         let Some((survey, value)) = loaded.value.as_ref().map_err(|limit| *limit)? else {
-            return Ok(self.table_entry(None, 0));
+            return Ok(self.table_entry(None, 0, loaded.inputs.dependencies.clone()));
         };
         let value = if cfg!(debug_assertions) {
             // The value as Redis would give it back, so that tests in memory meet what production will.
@@ -277,16 +289,16 @@ impl EntrySpec {
         } else {
             Erased::clone(value)
         };
-        Ok(self.table_entry(Some(value), survey.bytes))
+        Ok(self.table_entry(Some(value), survey.bytes, loaded.inputs.dependencies.clone()))
     }
 
     /// An entry for the near cache, which adds its expiry and tags.
-    pub fn local_copy(&self, value: &Stored) -> Result<Entry, Limit> {
+    pub fn local_copy(&self, value: &Stored, dependencies: Option<Arc<Dependencies>>) -> Result<Entry, Limit> {
         let survey = value.as_ref().map(|value| self.value_type.survey(&**value, self.codec)).transpose()?;
-        Ok(self.table_entry(value.clone(), survey.map_or(0, |survey| survey.bytes)))
+        Ok(self.table_entry(value.clone(), survey.map_or(0, |survey| survey.bytes), dependencies))
     }
 
-    fn table_entry(&self, value: Stored, bytes: usize) -> Entry {
+    fn table_entry(&self, value: Stored, bytes: usize, dependencies: Option<Arc<Dependencies>>) -> Entry {
         Entry {
             shortcut: value.as_ref().and_then(|value| (self.value_type.shortcut)(&**value)),
             value,
@@ -294,6 +306,7 @@ impl EntrySpec {
             instance: self.instance,
             fresh_until: CoarseInstant::PAST,
             tags: TagCells::default(),
+            dependencies,
             weight: u32::try_from(bytes).unwrap_or(u32::MAX),
             lifetime: None,
         }

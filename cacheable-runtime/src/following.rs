@@ -72,6 +72,8 @@ struct View {
     record: Option<Record>,
     /// Every commit before this has been evicted.
     complete_at: CoarseInstant,
+    /// It has been within `max_lag` ever since.
+    current_since: CoarseInstant,
     connections: u32,
     has_polled: bool,
 }
@@ -149,6 +151,27 @@ impl Following {
         };
         let is_current = self.is_current(&view) && asked.clone().all(Asked::is_decided);
         (if is_current { Standing::Current { connections: view.connections } } else { Standing::Lapsed }, tokens)
+    }
+
+    /// Whether the follower has kept these tokens, and has been within `max_lag` since a call `began`.
+    pub fn vouches_for(&self, tokens: &[u64], began: CoarseInstant) -> bool {
+        if tokens.is_empty() {
+            return true;
+        }
+        let view = self.view.read();
+        let answers = view.record.iter().flat_map(|record| record.answers.values());
+        let is_kept = |token: &u64| answers.clone().any(|answer| answer.state == State::Followed(*token));
+        self.is_current(&view) && view.current_since <= began && tokens.iter().all(is_kept)
+    }
+
+    /// An entry can depend on `reads` that this process has never met. Gives the time by which the record has been read, or
+    /// `None` if that was done before.
+    pub async fn first_poll(self: &Arc<Self>) -> Option<CoarseInstant> {
+        if self.view.read().has_polled {
+            return None;
+        }
+        self.start_polling();
+        self.wait_until(FIRST_WAIT, |view| view.has_polled).await.then(|| self.clock.now())
     }
 
     fn is_current(&self, view: &View) -> bool {
@@ -301,6 +324,9 @@ impl Following {
         let view = &mut *guard;
         view.has_polled = true;
         if let Ok(found) = found {
+            if !self.is_current(view) {
+                view.current_since = self.clock.now();
+            }
             if let Some((_, lag)) = &found {
                 view.complete_at = sent_at - *lag;
             }

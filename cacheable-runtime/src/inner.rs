@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::fast::SeedableRandomState;
+use futures_util::FutureExt;
 
 use crate::access::CallerLists;
 use crate::audit::Auditor;
@@ -51,6 +52,8 @@ use crate::turns::Turns;
 pub struct Cache {
     pub(crate) inner: Arc<Inner>,
     pub(crate) namespace: Option<Arc<Namespace>>,
+    /// It has no namespace on purpose.
+    pub(crate) is_shared: bool,
 }
 
 /// Aligned, so that counting references to it does not slow down its readers.
@@ -117,7 +120,21 @@ impl Cache {
             filters,
             tasks,
         };
-        Self { inner: Arc::new(inner), namespace: None }
+        Self { inner: Arc::new(inner), namespace: None, is_shared: false }
+    }
+
+    /// The only way to a handle with a namespace.
+    pub(crate) fn within(inner: &Arc<Inner>, namespace: Option<Arc<Namespace>>) -> Self {
+        if namespace.is_some() {
+            inner.switch.note_tenants();
+        }
+        Self { inner: Arc::clone(inner), namespace, is_shared: false }
+    }
+
+    /// Whether the process has tenants, and this handle does not say whose entries it means.
+    #[inline(always)]
+    pub(crate) fn lacks_tenant(&self) -> bool {
+        self.namespace.is_none() && !self.is_shared && self.inner.switch.has_tenants()
     }
 
     #[inline(always)]
@@ -140,6 +157,11 @@ impl Inner {
     #[inline]
     pub fn caches(&self, function: &Function) -> bool {
         self.switch.is_plain() || (self.switch.mode() == Mode::Normal && !function.overrides.is_off())
+    }
+
+    /// Runs a caller's body after its call has returned.
+    pub fn spawn_reload(&self, reload: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn_reload(self.tuning.wrap_task(reload).map(drop));
     }
 }
 

@@ -10,10 +10,10 @@ use shuttle::future::{block_on, spawn, yield_now};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Config, Runner};
 
-use crate::context::Target;
 use crate::metrics::Site;
 use crate::shape::probe;
 use crate::switch_point::IS_EXPLORING;
+use crate::target::Target;
 use crate::write::Changes;
 use crate::{Cache, Policy};
 
@@ -77,7 +77,7 @@ impl World {
             version
         });
         let put = probe::<u64>().shape().put(&const { Policy::new() }, "row".into(), &[]);
-        let version = put.write(Changes::new(&SITE, Target::Explicit(&self.cache)), body, |_, _| ()).await;
+        let version = put.write(Changes::new(&SITE, Target::explicit(&self.cache)), body, |_, _| ()).await;
         self.acknowledged.fetch_max(version, SeqCst);
     }
 

@@ -41,7 +41,7 @@
 //! | `metrics` | counters and latencies through the `metrics` crate |
 //! | `postgres` | `Builder::follow`, which evicts for `reads`; it includes `tls` and `uuid` |
 //! | `uuid` | a `Uuid` as a value in `reads` |
-//! | `tower` | `GuardLayer`, which enforces the block and allow lists |
+//! | `tower` | `NamespaceLayer`, which scopes each request to its tenant, and `GuardLayer`, which enforces the block and allow lists |
 
 #![warn(missing_docs)]
 
@@ -53,14 +53,15 @@ mod macro_support;
 mod refresh;
 
 // The paths.
+mod fill;
 mod read;
 mod reporting;
-mod result_tags;
 mod write;
 
 // What they work on.
 mod context;
 mod inner;
+mod target;
 
 // The components of a cache.
 mod access;
@@ -93,9 +94,11 @@ mod metrics;
 mod miss_streak;
 mod namespace;
 mod overrides;
+mod plan;
 mod policy;
 mod queued;
 mod random;
+mod read_set;
 mod rules;
 mod shape;
 mod size_estimate;
@@ -104,6 +107,7 @@ mod time;
 #[cfg(feature = "tls")]
 mod tls;
 mod trace;
+mod transaction_state;
 mod tuning;
 mod type_names;
 
@@ -190,6 +194,8 @@ pub use crate::filter::Filter;
 pub use crate::handle::check_reads;
 #[cfg(feature = "tower")]
 pub use crate::handle::guard::{Guard, GuardLayer};
+#[cfg(feature = "tower")]
+pub use crate::handle::namespace_layer::{NamespaceLayer, Namespaced, NamespacedBody};
 pub use crate::handle::{
     Builder, Callers, EntryHandle, FilterHandle, LockGuard, Settings, deferred, deferred_with_hits,
 };
@@ -207,7 +213,6 @@ pub use crate::tuning::Mode;
 /// What generated code and `cacheable-cli` call. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::context::Target;
     pub use crate::dependency::{Read, column, item, kind, kind_of, row};
     pub use crate::handle::admin;
     pub use crate::key::{KeyBuilder, advice, argument, part};
@@ -218,6 +223,8 @@ pub mod __private {
     pub use crate::shape::probe;
     #[cfg(feature = "simulation")]
     pub use crate::store::simulated as simulation;
+    pub use crate::target::Target;
+    pub use crate::transaction_state::TransactionState;
     pub use crate::write::Changes;
 
     /// The name of a closure's type, which holds the type arguments of the function around it.

@@ -1,14 +1,15 @@
 //! A part of a cache with keys, tags and filters of its own.
 //!
 //! Its keys and tags start with `%in:<name>:`. No argument can give that text, since its `%` would be escaped. Its entries
-//! also carry a hidden tag, so that one eviction clears them all.
+//! also carry a tag of the namespace, so that one eviction clears them all, and [`HiddenTag::Tenants`] for their key and each
+//! tag, so that one eviction outside all namespaces reaches them in every namespace.
 
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
 use crate::dependency::is_row_tag;
-use crate::key::{Key, MAX_TAGS, distinct_tags, text_of};
+use crate::key::{HiddenTag, Key, MAX_TAGS, distinct_tags, text_of};
 
 pub(crate) struct Namespace {
     /// Outermost first.
@@ -40,9 +41,18 @@ impl Namespace {
         &self.names
     }
 
-    /// The hidden tags of its entries. The last is its own, and the others are those of the namespaces around it.
+    /// The tags that all its entries have. The last is its own, and the others are those of the namespaces around it.
     pub fn tags(&self) -> &[Key] {
         &self.tags
+    }
+
+    fn tags_of_entry(&self, key: Option<&Key>, plain: Vec<Key>) -> Option<EntryTags> {
+        let qualified = |tag: &Key| if is_row_tag(tag) { tag.clone() } else { qualify(Some(self), tag.clone()) };
+        let mut all: Vec<Key> = plain.iter().map(qualified).chain(self.tags.iter().cloned()).collect();
+        let own_count = all.len();
+        let subjects = plain.iter().filter(|tag| !is_row_tag(tag) && Some(*tag) != key).chain(key);
+        all.extend(subjects.map(|subject| HiddenTag::Tenants.of(subject)));
+        (own_count <= MAX_TAGS).then_some(EntryTags { all, own_count })
     }
 }
 
@@ -61,12 +71,21 @@ pub(crate) fn plain_name(qualified: &str) -> &str {
     qualified.split_once('%').map_or(qualified, |(name, _)| name)
 }
 
-/// All tags of an entry as the store knows them, each once. `None` if there are too many.
+/// Tags as the store knows them, each once.
+#[derive(Clone, Default)]
+pub(crate) struct EntryTags {
+    /// Those of the kind [`HiddenTag::Tenants`] come last.
+    pub all: Vec<Key>,
+    /// How many come before those.
+    pub own_count: usize,
+}
+
+/// The tags of an entry. Its `key` is not qualified yet, and is left out for tags that are added later. `None` if there are too many.
 #[inline]
-pub(crate) fn tags_of_entry(namespace: Option<&Namespace>, declared: &[Key]) -> Option<Vec<Key>> {
+pub(crate) fn tags_of_entry(namespace: Option<&Namespace>, key: Option<&Key>, declared: &[Key]) -> Option<EntryTags> {
     let tags = distinct_tags(declared)?;
-    let Some(Namespace { tags: hidden, .. }) = namespace else { return Some(tags) };
-    let qualified = |tag: Key| if is_row_tag(&tag) { tag } else { qualify(namespace, tag) };
-    let all: Vec<Key> = tags.into_iter().map(qualified).chain(hidden.iter().cloned()).collect();
-    (all.len() <= MAX_TAGS).then_some(all)
+    match namespace {
+        None => Some(EntryTags { own_count: tags.len(), all: tags }),
+        Some(namespace) => namespace.tags_of_entry(key, tags),
+    }
 }

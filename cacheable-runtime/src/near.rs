@@ -9,6 +9,7 @@ use crate::codec::Stored;
 use crate::entry::EntrySpec;
 use crate::error::BoxError;
 use crate::key::Key;
+use crate::read_set::Dependencies;
 use crate::single_flight::SingleFlight;
 use crate::store::{HEARTBEAT_TTL, Listener, MemoryStore, Removal, Store};
 use crate::table::{Entry, Table, TagCells};
@@ -24,7 +25,7 @@ pub(crate) struct NearCache {
     degraded: Arc<MemoryStore>,
     /// The same, behind the storage interface.
     pub degraded_store: Store,
-    /// When a key of each stripe was last invalidated. Sharing a stripe can only cost a copy.
+    /// When a key or tag of each stripe was last invalidated. Sharing a stripe can only cost a copy.
     invalidated_at: Box<[AtomicU64]>,
     cleared_at: AtomicU64,
     /// No copy is fresh after this.
@@ -43,6 +44,7 @@ pub(crate) struct CopyGuard<'a> {
     pub current_at: SeqNo,
     /// Captured before that.
     pub tags: &'a TagCells,
+    pub dependencies: Option<&'a Arc<Dependencies>>,
 }
 
 impl NearCache {
@@ -74,8 +76,17 @@ impl NearCache {
         heard_at != CoarseInstant::PAST && self.table.now() + CoarseInstant::LAG < heard_at + time
     }
 
-    pub fn capture_tags(&self, tags: &[Key]) -> TagCells {
-        self.table.capture_tags(tags)
+    /// Captures tags whose names have only now been learned, as if it were still `read_at`.
+    pub fn capture_since(&self, tags: &[Key], read_at: SeqNo) -> TagCells {
+        // In this order: an invalidation marks its stripe before it touches a cell.
+        let cells = self.table.capture_tags(tags);
+        let are_untouched = tags.iter().all(|tag| self.is_untouched(tag, read_at));
+        if are_untouched { cells } else { TagCells::dead() }
+    }
+
+    fn is_untouched(&self, name: &Key, since: SeqNo) -> bool {
+        let is_before = |event: &AtomicU64| SeqNo(event.load(Ordering::SeqCst)) <= since;
+        is_before(self.stripe(&name.split_hidden().1)) && is_before(&self.cleared_at)
     }
 
     /// Keeps a copy until `fresh_until`, or for the entry's `local` time if that is shorter.
@@ -87,11 +98,11 @@ impl NearCache {
         guard: CopyGuard<'_>,
     ) -> Result<(), BoxError> {
         let fresh_until = fresh_until.min(self.table.now() + spec.policy.local - CoarseInstant::LAG);
-        let copy = Entry { fresh_until, tags: guard.tags.clone(), ..spec.local_copy(value)? };
-        self.table.check_room(&spec.key, spec.tags.len(), &copy)?;
+        let copy =
+            Entry { fresh_until, tags: guard.tags.clone(), ..spec.local_copy(value, guard.dependencies.cloned())? };
+        self.table.check_room(&spec.key, &copy)?;
         self.has_copies_until.raise(fresh_until);
-        let is_before = |event: &AtomicU64| SeqNo(event.load(Ordering::SeqCst)) <= guard.current_at;
-        self.table.insert_if(&spec.key, copy, || is_before(self.stripe(&spec.key)) && is_before(&self.cleared_at));
+        self.table.insert_if(&spec.key, copy, || self.is_untouched(&spec.key, guard.current_at));
         Ok(())
     }
 
@@ -99,13 +110,12 @@ impl NearCache {
     ///
     /// Call it after the store has acted, so that it also voids the copies of reads that ran ahead of that.
     pub fn invalidate(&self, key: &Key, removal: Removal) {
-        if removal == Removal::Tag {
-            return self.degraded.remove(key, removal);
-        }
         self.stripe(key).fetch_max(self.sequence.next().0, Ordering::SeqCst);
         // In this order: a flight that starts in between must not find the old entry.
-        self.degraded.remove(key, Removal::Evict);
-        self.flights.invalidate(key);
+        self.degraded.remove(key, if removal == Removal::Expire { Removal::Evict } else { removal });
+        if !removal.is_of_tag() {
+            self.flights.invalidate(key);
+        }
     }
 
     pub fn clear(&self) {
@@ -121,16 +131,14 @@ impl NearCache {
 }
 
 impl Listener for NearCache {
-    fn evicted(&self, key: &Key) {
-        self.invalidate(key, Removal::Evict);
+    fn removed(&self, key: &Key, removal: Removal) {
+        self.invalidate(key, removal);
     }
 
-    fn tag_evicted(&self, tag: &Key) {
-        self.invalidate(tag, Removal::Tag);
-    }
-
-    fn own_tag_evicted(&self, tag: &Key) {
-        self.table.tag_log().note(tag, self.table.now());
+    fn own_removal_returned(&self, key: &Key, removal: Removal) {
+        if removal.is_of_tag() {
+            removal.tags(key).for_each(|tag| self.table.tag_log().note(&tag, self.table.now()));
+        }
     }
 
     fn cleared(&self) {

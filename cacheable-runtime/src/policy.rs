@@ -68,7 +68,7 @@ pub(crate) struct Ttls {
     /// How much longer the backup lives. Zero for no backup.
     pub backup: Duration,
     /// The times count from when the lock was granted, and not from the store. So no delay can lengthen them.
-    pub counts_from_lock: bool,
+    pub is_provisional: bool,
 }
 
 impl Default for Policy {
@@ -218,13 +218,13 @@ impl Ttls {
         (!ttl.is_zero()).then_some(Self {
             value: if value > LONGEST { Policy::NEVER } else { value },
             backup: fallback.min(LONGEST),
-            counts_from_lock: false,
+            is_provisional: false,
         })
     }
 
-    /// For a value that may have come from a replica that is behind for this long yet.
-    pub(crate) fn ending_with(self, lag_left: Duration) -> Self {
-        Self { value: self.value.min(lag_left), backup: Duration::ZERO, counts_from_lock: true }
+    /// For a value that may lack a write which has been announced.
+    pub(crate) fn provisional(self, short_ttl: Duration) -> Self {
+        Self { value: self.value.min(short_ttl), backup: Duration::ZERO, is_provisional: true }
     }
 }
 

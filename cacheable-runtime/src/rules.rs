@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::codec::{Comparison, Traits, Typed};
 use crate::entry::{EntrySpec, Loaded};
 use crate::key::Key;
+use crate::read_set::Inputs;
 use crate::shape::{FallibleForm, Form, Shape};
 
 pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> {
@@ -134,7 +135,7 @@ impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
 }
 
 impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
-    pub(crate) fn apply(&self, spec: &EntrySpec, value: Option<&T>, is_from_backup: bool) -> Loaded {
+    pub(crate) fn apply(&self, spec: &EntrySpec, value: Option<&T>, inputs: Inputs) -> Loaded {
         // Measured first, since the clone recurses as deep as the value goes.
         let copy = |value: &T| Ok((self.typed.erased.survey(value, spec.codec)?, (self.typed.erase)(value)));
         let mut result_tags = Vec::new();
@@ -148,8 +149,7 @@ impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
             ttl: self.ttl,
             ttl_of_value: self.ttl_of_value.as_ref().zip(value).map(|(ttl, value)| ttl(value)),
             is_excluded: self.unless.as_ref().zip(value).is_some_and(|(unless, value)| unless(value)),
-            is_from_backup,
-            lag_left: Duration::ZERO,
+            inputs,
         }
     }
 }

@@ -14,6 +14,7 @@ use tokio::sync::{Notify, SetOnce};
 
 use crate::codec::Stored;
 use crate::key::Key;
+use crate::read_set::Inputs;
 use crate::table::{EntryType, TagCells};
 use crate::time::{Clock, CoarseInstant, SeqNo};
 use crate::tuning::Tuning;
@@ -65,8 +66,8 @@ pub(crate) struct SharedAnswer {
     pub value: Stored,
     pub entry_type: EntryType,
     pub instance: Option<u16>,
-    /// It was built from a backup, so no body around a follower may store it.
-    pub is_from_backup: bool,
+    /// The bodies around a follower depend on them too.
+    pub inputs: Inputs,
     pub validity: Validity,
     pub tags: TagCells,
 }

@@ -13,6 +13,8 @@ const OWN_EVICT_ONLY: u8 = 1;
 const FLEET_EVICT_ONLY: u8 = 2;
 /// Some calls must not take a local hit: those that are audited, or those of a function that is turned off.
 const HAS_EXCEPTIONS: u8 = 4;
+/// The process has used a namespace, so a call that names none is in doubt.
+const HAS_TENANTS: u8 = 8;
 
 /// One word, so that a local hit reads it all at once.
 pub(crate) struct Switch(AtomicU8);
@@ -35,6 +37,18 @@ impl Switch {
     pub fn mode(&self) -> Mode {
         let is_normal = self.0.load(Ordering::Relaxed) & (OWN_EVICT_ONLY | FLEET_EVICT_ONLY) == 0;
         if is_normal { Mode::Normal } else { Mode::EvictOnly }
+    }
+
+    #[inline(always)]
+    pub fn has_tenants(&self) -> bool {
+        self.0.load(Ordering::Relaxed) & HAS_TENANTS != 0
+    }
+
+    pub fn note_tenants(&self) {
+        // Each request makes a handle, and must not write the word that every hit reads.
+        if !self.has_tenants() {
+            self.0.fetch_or(HAS_TENANTS, Ordering::SeqCst);
+        }
     }
 
     pub fn set_own(&self, mode: Mode) {

@@ -4,6 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+
 use crate::codec::{Codec, Envelope};
 use crate::error::Error;
 use crate::key::Key;
@@ -11,6 +15,9 @@ use crate::overrides::Overrides;
 use crate::time::Clock;
 
 pub(crate) type EvictionHook = Arc<dyn Fn(&Key, &Error) + Send + Sync>;
+
+pub(crate) type Task = BoxFuture<'static, ()>;
+pub(crate) type TaskHook = Arc<dyn Fn(Task) -> Task + Send + Sync>;
 
 /// What a cache does, for [`Cache::set_mode`](crate::Cache::set_mode).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +55,7 @@ pub(crate) struct Tuning {
     pub overrides: Vec<(String, Overrides)>,
     pub logs_keys: bool,
     pub on_failed_eviction: Option<EvictionHook>,
+    pub wrap_tasks: Option<TaskHook>,
     pub clock: Clock,
 }
 
@@ -71,6 +79,7 @@ impl Default for Tuning {
             overrides: Vec::new(),
             logs_keys: true,
             on_failed_eviction: None,
+            wrap_tasks: None,
             clock: Clock::Coarse,
         }
     }
@@ -81,6 +90,11 @@ impl Tuning {
     /// A write that failed may still commit, so its eviction is repeated after this time.
     pub fn repeat_eviction_delay(&self) -> Duration {
         self.lease
+    }
+
+    /// How long a transaction's eviction keeps new entries short-lived: until the latest commit has reached every replica.
+    pub fn hold_time(&self) -> Duration {
+        self.max_hold + self.replica_lag
     }
 
     /// How long an audit waits for the eviction of a write that has committed.
@@ -101,6 +115,19 @@ impl Tuning {
     /// How often a process asks for a job that another one leads.
     pub fn job_poll_interval(&self) -> Duration {
         self.lease / 6
+    }
+}
+
+impl Tuning {
+    /// For work that runs a body, and is to leave the present task. `None` if the hook drops the work.
+    pub fn wrap_task<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> BoxFuture<'static, Option<T>> {
+        let Some(wrap) = &self.wrap_tasks else { return Box::pin(work.map(Some)) };
+        let (sender, mut output) = oneshot::channel();
+        let task = wrap(Box::pin(work.map(|output| drop(sender.send(output)))));
+        Box::pin(task.map(move |()| output.try_recv().ok()))
     }
 }
 

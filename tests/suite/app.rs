@@ -130,6 +130,10 @@ impl App {
         Self { cache: self.cache.namespace(name), database: self.database.clone() }
     }
 
+    pub fn shared(&self) -> Self {
+        Self { cache: self.cache.shared(), database: self.database.clone() }
+    }
+
     pub fn spawn<F: Future<Output: Send> + Send + 'static>(
         &self,
         call: impl FnOnce(Self) -> F,

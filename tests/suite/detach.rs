@@ -79,7 +79,7 @@ async fn a_dropped_write_whose_key_is_unknown_is_counted_and_logged(stage: Stage
     let _hold = hang_up(&app, async |app| attached(&app).await).await;
     assert_eq!(app.cache.stats().function("attached").lost_evictions, 1);
     let log = stage.log();
-    assert!(["::attached", "user:<result>", "detach = true"].iter().all(|text| log.contains(text)), "{log}");
+    assert!(["::attached", "user:<result>", "detach = false"].iter().all(|text| log.contains(text)), "{log}");
 }
 
 async fn a_detached_write_passes_on_its_panic(stage: Stage) {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use std::time::Instant;
+
 use cacheable_runtime::{Policy, cache_put, cacheable};
 use testkit::until;
 
@@ -18,7 +20,7 @@ run_on!([Memory, Single]:
     a_hot_key_outlives_its_ttl_and_a_cold_one_does_not,
 );
 
-/// Milliseconds from store to expiry. Redis's own count of the time left must agree.
+/// Milliseconds from the grant of its lock to its expiry. Redis's own count of the time left must agree.
 fn lifetime(stage: &Stage, id: u64) -> u64 {
     let bytes: Vec<u8> = stage.redis(&format!("GET t:{{user:{id}}}"));
     let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
@@ -29,12 +31,14 @@ fn lifetime(stage: &Stage, id: u64) -> u64 {
 
 async fn lifetimes_spread_over_the_whole_jitter_range(stage: Stage) {
     let app = stage.app().await;
+    let started = Instant::now();
     app.crowd(500, async |app, id| find(&app, id).await).await;
+    let longest_load = started.elapsed().as_millis() as u64 + 1;
     let mut tenths = [0; 10];
     for id in 0..500 {
         let extra = lifetime(&stage, id) - 30 * 60_000;
-        assert!((60_000..=300_000).contains(&extra));
-        tenths[((extra - 60_000) / 24_001) as usize] += 1;
+        assert!((60_000..=300_000 + longest_load).contains(&extra));
+        tenths[((extra.min(300_000) - 60_000) / 24_001) as usize] += 1;
     }
     assert!(tenths.iter().all(|count| (12..110).contains(count)), "{tenths:?}");
 }
@@ -42,7 +46,11 @@ async fn lifetimes_spread_over_the_whole_jitter_range(stage: Stage) {
 async fn a_none_lives_null_ttl_at_most(stage: Stage) {
     let app = stage.app().await;
     for id in ABSENT..ABSENT + 20 {
-        assert_eq!((find(&app, id).await, lifetime(&stage, id)), (Ok(None), 300_000));
+        let started = Instant::now();
+        assert_eq!(find(&app, id).await, Ok(None));
+        let load = started.elapsed().as_millis() as u64 + 1;
+        assert!((300_000..=300_000 + load).contains(&lifetime(&stage, id)));
+        assert!(stage.redis::<u64>(&format!("PTTL t:{{user:{id}}}")) <= 300_000);
     }
     backed_up(&app, ABSENT + 20).await.unwrap();
     assert_eq!(stage.keys("*:backup").len(), 0);

@@ -39,7 +39,7 @@ pub async fn find_all(app: &App, ids: &[u64]) -> Result<HashMap<u64, u32>, Failu
 }
 
 async fn evict_only_runs_bodies_and_still_evicts(stage: Stage) {
-    let app = stage.app().await;
+    let app = stage.app().await.shared();
     for id in 1..=3 {
         until_local(&app, id).await;
         shared(&app, id).await;

@@ -52,8 +52,8 @@ fn current_name() -> String {
 
 async fn keys_and_tags_stay_in_their_namespace(stage: Stage) {
     let root = stage.app().await;
-    let (a, b) = (root.tenant("a"), root.tenant("b"));
-    for (version, app) in [(1, &root), (2, &a), (3, &b)] {
+    let (c, a, b) = (root.tenant("c"), root.tenant("a"), root.tenant("b"));
+    for (version, app) in [(1, &c), (2, &a), (3, &b)] {
         (1..=4).for_each(|id| app.update(id, version));
         for _ in 0..3 {
             let answers = vec![near(app, 1).await, tagged(app, 2).await, find(app, 3).await, Ok(*shared(app, 4).await)];
@@ -65,7 +65,7 @@ async fn keys_and_tags_stay_in_their_namespace(stage: Stage) {
     a.update(2, 9);
     a.cache.evict_tag("users").await.unwrap();
     save(&a, 3, 9).await.unwrap();
-    for (version, app) in [(1, &root), (9, &root.tenant("a")), (3, &b)] {
+    for (version, app) in [(1, &c), (9, &root.tenant("a")), (3, &b)] {
         assert_all(vec![near(app, 1).await, tagged(app, 2).await, find(app, 3).await], Some(version));
     }
     assert_eq!(root.loads(), 14);
@@ -73,6 +73,7 @@ async fn keys_and_tags_stay_in_their_namespace(stage: Stage) {
 
 async fn clear_reaches_entries_copies_loads_and_inner_namespaces_only(stage: Stage) {
     let (root, other) = stage.two_apps().await;
+    let root = root.shared();
     let (a, inner, b) = (root.tenant("a"), root.tenant("a").tenant("x"), root.tenant("b"));
     for app in [&root, &a, &inner, &b] {
         until_local(app, 1).await;
@@ -116,12 +117,12 @@ async fn no_name_reaches_the_entries_of_another(stage: Stage) {
         &format!("{long}2"),
     ];
     let mut caches: Vec<Cache> = names.iter().map(|name| root.namespace(name)).collect();
-    caches.extend([root.namespace("a").namespace("b"), root.namespace("a").namespace(""), root.clone()]);
+    caches.extend([root.namespace("a").namespace("b"), root.namespace("a").namespace(""), root.shared()]);
     let texts = ["k", "b:k", "%in:a:k", "%in:b:k", "%all", &long];
     let keys: Vec<Key> = texts.iter().map(|text| key!("<text>")).chain(["b:k".into(), ":k".into()]).collect();
     let entries = || caches.iter().flat_map(|cache| keys.iter().map(move |key| cache.entry(key, &Policy::new())));
     for (number, entry) in entries().enumerate() {
-        entry.put(Some(number)).await;
+        assert_eq!(entry.get_or_load(async || Ok::<_, ()>(Some(number))).await, Ok(Some(number)), "{entry:?}");
     }
     for (number, entry) in entries().enumerate() {
         assert_eq!(entry.get().await, Some(Some(number)), "{entry:?}");
@@ -136,13 +137,13 @@ async fn a_list_still_stands_for_its_items(stage: Stage) {
 }
 
 async fn each_namespace_has_its_own_members(stage: Stage) {
-    let root = stage.app_with(|builder| builder.filter(Filter::bitmap("users"))).await;
+    let root = stage.app_with(|builder| builder.filter(Filter::bitmap("users"))).await.shared();
     let (a, b) = (root.tenant("a"), root.tenant("b"));
     root.cache.filter("users").unwrap().rebuild(|| members(0..1)).await.unwrap();
     a.cache.filter("users").unwrap().rebuild(|| members(1..2)).await.unwrap();
     create(&a, 2).await;
     a.cache.clear().await.unwrap();
-    for (app, exist) in [(&root, [true, false, false]), (&a, [false, true, true]), (&b, [true; 3])] {
+    for (app, exist) in [(&root, [true, false, true]), (&a, [false, true, true]), (&b, [true; 3])] {
         for (id, exists) in (0..).zip(exist) {
             assert_eq!(filtered(app, id).await.unwrap().is_some(), exists);
         }
@@ -151,7 +152,7 @@ async fn each_namespace_has_its_own_members(stage: Stage) {
 }
 
 async fn reloads_and_transactions_keep_the_namespace(stage: Stage) {
-    let (app, worker) = stage.two_apps().await;
+    let (app, worker) = stage.two_apps_with(|builder| builder.wrap_tasks(|task| task)).await;
     worker.cache.loader("names", in_queue).unwrap().serve_queue();
     let tenant = app.cache.namespace("a").namespace("b:c");
     let holds = async |key: &'static str, name: &str| {
@@ -176,7 +177,7 @@ async fn reloads_and_transactions_keep_the_namespace(stage: Stage) {
 async fn a_replayed_eviction_keeps_its_namespace(stage: Stage) {
     let (writer, proxy) = stage.proxied_app(|builder| builder).await;
     let reader = stage.app().await;
-    for app in [&reader, &reader.tenant("a"), &reader.tenant("b")] {
+    for app in [&reader.tenant("c"), &reader.tenant("a"), &reader.tenant("b")] {
         find(app, 1).await.unwrap();
     }
     proxy.disconnect();
@@ -186,7 +187,7 @@ async fn a_replayed_eviction_keeps_its_namespace(stage: Stage) {
     proxy.set(testkit::proxy::Mode::Pass);
     until_recovered(&writer).await;
     assert_all(vec![find(&reader.tenant("a"), 1).await, find(&reader.tenant("b"), 1).await], Some(2));
-    assert_eq!(find(&reader, 1).await, Ok(Some(1)));
+    assert_eq!(find(&reader.tenant("c"), 1).await, Ok(Some(1)));
 }
 
 async fn clear_is_one_command_and_set_ttl_outlasts_the_hidden_tag(stage: Stage) {
@@ -209,6 +210,6 @@ async fn a_hundred_thousand_namespaces_cost_no_task_or_connection(stage: Stage) 
     for tenant in tenants.iter().step_by(500) {
         find(tenant, 1).await.unwrap();
     }
-    assert_eq!((app.loads(), stage.keys("t:{*").len()), (200, 400));
+    assert_eq!((app.loads(), stage.keys("t:{*").len()), (200, 401));
     until("nothing has been added", async || tasks() <= before.0 && connections() <= before.1).await;
 }

@@ -137,10 +137,12 @@ async fn a_batch_and_a_put_share_the_entries(stage: Stage) {
 
 async fn a_namespace_has_its_own(stage: Stage) {
     let root = stage.app().await;
-    let tenant = root.tenant("a");
-    assert_eq!([version(&root, 100).await, version(&tenant, 100).await], [1, 1]);
-    rename_all(&tenant, 1, 2).await;
-    assert_eq!([version(&root, 100).await, version(&tenant, 100).await], [1, 2]);
+    let (a, b) = (root.tenant("a"), root.tenant("b"));
+    assert_eq!([version(&a, 100).await, version(&b, 100).await], [1, 1]);
+    rename_all(&b, 1, 2).await;
+    assert_eq!([version(&a, 100).await, version(&b, 100).await], [1, 2]);
+    rename_all(&root, 1, 3).await;
+    assert_eq!([version(&a, 100).await, version(&b, 100).await], [3, 3]);
 }
 
 async fn too_many_are_not_stored(stage: Stage) {

@@ -13,7 +13,7 @@ run_on!([Memory, Single]: a_miss_waits_for_nobody_and_stores_nothing, the_strict
 
 async fn hits_are_served_until_the_transaction_evicts_them(stage: Stage) {
     let (app, other) = stage.two_apps().await;
-    let tenant = app.tenant("a");
+    let (app, other, tenant) = (app.shared(), other.shared(), app.tenant("a"));
     until_local(&app, 1).await;
     let read_all =
         async || vec![near(&app, 1).await, tagged(&app, 2).await, find(&app, 3).await, find(&tenant, 4).await];

@@ -139,13 +139,13 @@ impl Expansion<'_> {
     fn cache(&self) -> TokenStream {
         let private = self.private(Span::call_site());
         match &self.options.cache {
-            Some(cache) if is_operand(cache) => quote!(#private::Target::Explicit(&#cache)),
+            Some(cache) if is_operand(cache) => quote!(#private::Target::explicit(&#cache)),
             Some(cache) => {
                 let cache = operand(cache);
                 // Under a plain `&`, the arms of an `if`, a `match` or an `.await` would have to give an owned cache.
-                hygienic!(#private::Target::Explicit(&*&#cache))
+                hygienic!(#private::Target::explicit(&*&#cache))
             }
-            None => quote!(#private::Target::Current),
+            None => quote!(#private::Target::current()),
         }
     }
 

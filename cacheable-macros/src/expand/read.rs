@@ -154,7 +154,8 @@ impl Expansion<'_> {
             let (name, argument) = named.as_ref().map(|named| (&named.name, self.keys.argument(named)))?;
             Some(quote_spanned!(at(name.span())=> .#method(#name, &#argument)))
         });
-        calls.collect()
+        let followed = (!self.options.reads.is_empty()).then(|| hygienic!(.followed(__reads.tokens())));
+        calls.chain(followed).collect()
     }
 
     fn argument_checks(&self) -> TokenStream {

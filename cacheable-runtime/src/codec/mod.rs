@@ -4,6 +4,7 @@ mod canonical;
 #[cfg(feature = "compression")]
 mod compression;
 mod decoder;
+mod dependency_list;
 mod digest;
 mod encoding;
 mod envelope;
@@ -12,7 +13,6 @@ mod header;
 #[cfg(feature = "encryption")]
 mod keyring;
 mod read_back;
-pub(crate) mod tag_names;
 mod walk;
 mod weight;
 
@@ -24,11 +24,12 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::canonical::canonical;
 use self::decoder::{Decoder, WrittenFields};
+pub(crate) use self::dependency_list::DependencyList;
 use self::digest::Structure;
 pub(crate) use self::encoding::Encoding;
 pub(crate) use self::envelope::Envelope;
 use self::fingerprint::Fingerprint;
-pub(crate) use self::header::{Checks, FIXED_BYTES, Header, TIMES_OFFSET, TagTokens};
+pub(crate) use self::header::{Checks, FIXED_BYTES, Format, Header, TIMES_OFFSET, TagTokens};
 #[cfg(feature = "encryption")]
 pub(crate) use self::keyring::Keyring;
 pub(crate) use self::read_back::{Candidate, Comparison, Encoded, Traits};

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
+use futures_util::future::try_join;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
 use parking_lot::Mutex;
@@ -17,8 +18,10 @@ use tokio::time::timeout;
 pub use self::spec::Filter;
 use self::spec::{Kind, member_text};
 use crate::error::{BoxError, Error, ErrorKind};
+use crate::key::Key;
 use crate::namespace::plain_name;
-use crate::store::{FilterRef, FilterStatus, Job, Layout, Members, Membership, Store, StoreResult};
+use crate::policy::LONGEST;
+use crate::store::{FilterRef, FilterStatus, Job, Layout, Members, Membership, Removal, Store, StoreResult};
 use crate::tasks::Tasks;
 use crate::tuning::{Tuning, call_hook};
 
@@ -122,7 +125,15 @@ impl LiveFilter {
     pub async fn may_contain(&self, member: &str) -> StoreResult<bool> {
         match (&self.spec.kind, self.locate(member)) {
             (Kind::Custom(contains), _) => Ok(contains(member)),
-            (_, Some((filter, code))) => self.store.filter_contains(filter, code).await,
+            (_, Some((filter, code))) if plain_name(filter.name) == filter.name => {
+                self.store.filter_contains(filter, code).await
+            }
+            (_, Some((filter, code))) => {
+                let pass = self.pass_of(code);
+                let (has, has_pass) =
+                    try_join(self.store.filter_contains(filter, code), self.store.is_on_hold(&pass)).await?;
+                Ok(has || has_pass)
+            }
             (_, None) => Ok(true),
         }
     }
@@ -135,6 +146,18 @@ impl LiveFilter {
             call_hook(|| add(member));
         }
         Ok(())
+    }
+
+    /// For a new row whose tenant is not known. Each filter that lacks the row lapses before the pass does.
+    pub async fn admit_everywhere(&self, member: &str) -> StoreResult<()> {
+        let Some((filter, code)) = self.locate(member) else { return Ok(()) };
+        let time = filter.max_age.min(LONGEST) * 2;
+        self.store.hold(&self.pass_of(code), Removal::SharedEntry, time).await
+    }
+
+    /// While this name is on hold, every namespace's filter lets the member through.
+    fn pass_of(&self, code: u64) -> Key {
+        Key::verbatim(&format!("%pass:{}:{code}", plain_name(self.name())))
     }
 
     /// Lets everything through until the next rebuild.

@@ -198,7 +198,7 @@ impl Session<'_> {
                 None => {}
             }
         }
-        self.follower.invalidator.evict_unrelated_tags(&tags).await?;
+        self.follower.invalidator.evict_rows(&tags).await?;
         Ok(has_new_tokens)
     }
 

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::FilterHandle;
 pub use super::setting_values::{duration as parse_duration, mode as parse_mode};
-use crate::codec::{Encoding, Envelope, Header, tag_names};
+use crate::codec::{DependencyList, Encoding, Envelope, Format, Header};
 use crate::error::Error;
 use crate::filter::{Filter, LiveFilter};
 use crate::inner::Cache;
@@ -87,15 +87,17 @@ fn content<T: DeserializeOwned + Send>(cache: &Cache, key: &Key, bytes: &[u8]) -
         Header::decode(bytes).ok_or_else(|| format!("{} bytes that are not an entry", bytes.len()))?;
     let payload = Envelope::open(cache.inner.tuning.envelope.as_deref(), key, &header, payload)
         .map_err(|error| error.to_string())?;
-    let value = if header.has_result_tags { tag_names::value_in(payload)? } else { payload };
+    let list = header.has_dependencies.then(|| DependencyList::decode(header.format, &payload)).transpose()?;
+    let value = list.as_ref().map_or(&*payload, |list| list.value);
     Ok(Content {
         value: (!header.is_absent)
-            .then(|| header.encoding.decode(&value))
+            .then(|| header.encoding.decode(value))
             .transpose()
             .map_err(|error| format!("does not decode: {error}"))?,
         codec: if header.encoding == Encoding::Json { "Json" } else { "MessagePack" },
         version: header.version,
-        tags: header.tag_tokens.len(),
+        tags: header.tag_tokens.len()
+            + list.filter(|_| header.format == Format::Two).map_or(0, |list| list.dependencies.tags.len()),
         bytes: bytes.len(),
         written_at: header.written_at,
     })

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -262,7 +263,7 @@ impl Builder {
         self
     }
 
-    /// How long one load may keep its key locked. 60 s by default.
+    /// How long one load may keep its key locked, and how long after its eviction a transaction may commit. 60 s by default.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
         self.tuning.max_hold = max_hold;
         self
@@ -348,6 +349,28 @@ impl Builder {
     /// replayed, and until then other processes can read the old value. The hook must not block.
     pub fn on_failed_eviction(mut self, hook: impl Fn(&Key, &Error) + Send + Sync + 'static) -> Self {
         self.tuning.on_failed_eviction = Some(Arc::new(hook));
+        self
+    }
+
+    /// Wraps each task that the cache starts for a body: a `background` or `soft_timeout` reload, a detached write, and a
+    /// loader's call from a schedule or a queue. Use it to carry your task-locals, which such a task would lack.
+    ///
+    /// The hook is called in the caller's task, and must run the task that it is given. A schedule or a queue has no caller,
+    /// so there it finds the tenant in [`Cache::current`]. Without the hook, a reload in a namespace stays in its caller's task.
+    ///
+    /// ```
+    /// tokio::task_local!(static TENANT: Option<String>);
+    ///
+    /// let builder = cacheable_runtime::Cache::builder().wrap_tasks(|task| {
+    ///     let tenant = TENANT.try_with(Clone::clone).ok().flatten();
+    ///     TENANT.scope(tenant, task)
+    /// });
+    /// ```
+    pub fn wrap_tasks<Wrapped: Future<Output = ()> + Send + 'static>(
+        mut self,
+        hook: impl Fn(Pin<Box<dyn Future<Output = ()> + Send>>) -> Wrapped + Send + Sync + 'static,
+    ) -> Self {
+        self.tuning.wrap_tasks = Some(Arc::new(move |task| Box::pin(hook(task))));
         self
     }
 

@@ -1,7 +1,6 @@
 //! The public methods of [`Cache`].
 
 use std::fmt::{self, Display};
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::Either;
@@ -9,18 +8,19 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Builder, Callers, EntryHandle, FilterHandle, deferred};
-use crate::context::{Context, INSTALLED, Target};
+use crate::context::Context;
 use crate::error::{Error, ErrorKind};
 use crate::inner::Cache;
 use crate::invalidator::Invalidation;
 use crate::key::Key;
-use crate::metrics::Stats;
+use crate::metrics::{Site, Stats};
 use crate::monitor::Traffic;
-use crate::namespace::Namespace;
+use crate::namespace::{Namespace, tags_of_entry};
 use crate::policy::Policy;
 use crate::refresh::Loader;
 use crate::reporting;
 use crate::store::{Listener, Removal, TtlChange};
+use crate::target::{INSTALLED, Target};
 use crate::time::CoarseInstant;
 use crate::tuning::Mode;
 use crate::write::deferred::deliver_or_defer;
@@ -52,13 +52,27 @@ impl Cache {
     /// The cache that an annotated function would use here: that of the enclosing `scope`, or else the
     /// installed one.
     pub fn current() -> Option<Self> {
-        Target::Current.with(|cache, _| Some(cache.clone()))
+        Target::current().with(|cache, _| Some(cache.clone()))
     }
 
-    /// Runs the future with this cache in place of the installed one. It does not reach spawned tasks.
+    /// Runs the future with this cache in place of the installed one. A spawned task keeps it through
+    /// [`in_current_scope`](Self::in_current_scope).
     pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
         let (cache, future) = (Some(self.clone()), Box::pin(future));
         async move { Context { cache, ..Context::current() }.around(future).await }
+    }
+
+    /// Carries the present scope into a future that is to be spawned: its tenant, its `deferred`, and the cached function
+    /// whose body is running.
+    ///
+    /// ```
+    /// # async fn invoice(id: u64) {}
+    /// # async fn run() {
+    /// tokio::spawn(cacheable_runtime::Cache::in_current_scope(invoice(1)));
+    /// # }
+    /// ```
+    pub fn in_current_scope<F: Future>(future: F) -> impl Future<Output = F::Output> + use<F> {
+        Context::current().around(Box::pin(future))
     }
 
     /// Waits for detached writes, delivers pending evictions, frees this process's locks and stops the tasks. Later
@@ -115,7 +129,7 @@ impl Cache {
 
     /// Makes the reads inside the future run their bodies and store the results, even where an entry is fresh. If a body
     /// fails, its caller gets the error, and the old entry stays unless `fallback_if` rejects that error. If the result cannot
-    /// be stored, the key is evicted.
+    /// be stored, the key is evicted. A nested call expires its old entry first.
     ///
     /// It holds for every cache that the future uses, and it does not reach spawned tasks.
     pub fn refreshing<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
@@ -162,12 +176,12 @@ impl Cache {
 /// replayed until Redis has it, so there is no need to try again. A list in a key or tag also stands for each of its
 /// items, up to 1,000,000 keys.
 impl Cache {
-    /// Removes an entry everywhere, with its backup and any load of it that is under way.
+    /// Removes an entry everywhere, with its backup, any load of it that is under way, and the entries that were built from it.
     pub async fn evict(&self, key: impl Into<Key>) -> Result<(), Error> {
         self.evict_all([key]).await
     }
 
-    /// Removes many entries, a thousand to two round trips. None is refilled from the old value of another.
+    /// Removes many entries, a thousand to a round trip.
     pub async fn evict_all(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<(), Error> {
         self.remove(Removal::Evict, keys.into_iter().map(Into::into).collect()).await
     }
@@ -183,10 +197,12 @@ impl Cache {
     }
 
     async fn remove(&self, removal: Removal, keys: Vec<Key>) -> Result<(), Error> {
+        static SITE: Site = Site::new(|| "evict");
+        self.note_write(&SITE);
         let mut changes = Vec::with_capacity(keys.len());
         for key in keys {
             let keys = key.with_items(MAX_LIST_KEYS).ok_or_else(|| Error::setting("key", TOO_MANY_KEYS))?;
-            changes.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, self.qualify(key))));
+            changes.extend(keys.into_iter().flat_map(|key| self.removals(removal, key)));
         }
         deliver_or_defer(self, changes).await
     }
@@ -205,14 +221,14 @@ impl Cache {
     }
 
     /// Makes an entry expire `ttl` from now, or never with [`Policy::NEVER`]. False if there is no entry.
-    /// Unlike an eviction, it is not replayed.
+    /// Unlike an eviction, it is not replayed. An entry with tags or nested calls lasts no longer than their tokens do.
     pub async fn set_ttl(&self, key: impl Into<Key>, ttl: Duration) -> Result<bool, Error> {
-        let key = self.qualify(key.into());
-        if let Some(namespace) = self.own_namespace() {
-            self.inner.store.extend_tags(namespace.tags(), ttl).await?;
-        }
+        let key = key.into();
+        let tags = tags_of_entry(self.own_namespace(), Some(&key), &[]).unwrap_or_default();
+        self.inner.store.extend_tags(&tags.all, ttl).await?;
+        let key = self.qualify(key);
         let has_changed = self.inner.store.change_ttl(&key, TtlChange::Set(ttl)).await;
-        self.inner.near.invalidate(&key, Removal::Evict);
+        self.inner.near.invalidate(&key, Removal::SharedEntry);
         Ok(has_changed?)
     }
 
@@ -255,9 +271,16 @@ impl Cache {
     /// # }
     /// ```
     ///
-    /// A function with the `cache` option uses exactly the handle that it names, whatever the scope.
+    /// From the first call on, a call that names no tenant is in doubt: a read runs its body, and a write evicts in every
+    /// namespace. That is a call outside every scope, or one through the plain handle.
     pub fn namespace(&self, name: impl Display) -> Self {
-        Self { inner: Arc::clone(&self.inner), namespace: Some(Namespace::new(self.own_namespace(), &name)) }
+        Self::within(&self.inner, Some(Namespace::new(self.own_namespace(), &name)))
+    }
+
+    /// The handle for entries that all tenants share, as the option `shared = true` marks them. A write of their key or tag
+    /// in any namespace evicts them. A write through this handle also reaches every tenant's own entry.
+    pub fn shared(&self) -> Self {
+        Self { is_shared: true, ..Self::within(&self.inner, None) }
     }
 
     /// The name that [`namespace`](Self::namespace) was given. A queue's worker learns its tenant from that of

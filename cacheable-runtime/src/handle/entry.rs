@@ -8,16 +8,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec::Typed;
-use crate::context::Target;
 use crate::entry::Declared;
 use crate::inner::Cache;
 use crate::key::{Key, text_of};
 use crate::macro_support::{LocalResult, LookupResult};
 use crate::metrics::Site;
+use crate::plan::Purpose;
 use crate::policy::Policy;
 use crate::read::local_hit::{self, Reader};
-use crate::read::{self, Outcome, Purpose, Request};
+use crate::read::{self, Outcome, Request};
 use crate::shape::{ResultOption, Shape};
+use crate::target::Target;
 use crate::write::Changes;
 
 /// One entry, from [`Cache::entry`]. It is shared with functions that return `T` or `Option<T>` and have the same key,
@@ -134,7 +135,7 @@ impl<'a> EntryHandle<'a> {
     }
 
     fn target(&self) -> Target<'_> {
-        Target::Explicit(self.cache)
+        Target::explicit(self.cache)
     }
 }
 

@@ -8,8 +8,8 @@ use futures_util::Stream;
 use crate::error::{BoxError, Error};
 use crate::filter::LiveFilter;
 use crate::inner::Cache;
-use crate::invalidator::Invalidation;
 use crate::key::text_of;
+use crate::namespace::plain_name;
 use crate::store::{FilterStatus, Membership};
 use crate::write::deferred::deliver_or_defer;
 
@@ -23,8 +23,8 @@ pub struct FilterHandle {
 impl FilterHandle {
     /// Adds a member, as `admit` does. If Redis does not confirm it, that is an error, and it is replayed.
     pub async fn add(&self, member: impl Display) -> Result<(), Error> {
-        let admit = Invalidation::Admit { filter: self.filter.name().to_owned(), member: self.text(member)? };
-        deliver_or_defer(&self.cache, vec![admit]).await
+        let admits = self.cache.admits(plain_name(self.filter.name()), self.text(member)?);
+        deliver_or_defer(&self.cache, admits.collect()).await
     }
 
     /// Removes a member of a bitmap, at once. Call it after the row's deletion has committed.

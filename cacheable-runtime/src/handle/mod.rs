@@ -12,6 +12,8 @@ mod filter;
 #[cfg(feature = "tower")]
 pub mod guard;
 mod lock;
+#[cfg(feature = "tower")]
+pub mod namespace_layer;
 mod setting_values;
 mod settings;
 mod transaction;

@@ -1,31 +1,32 @@
 //! Taking invalidations to the store and the near cache. One that has been asked for is never dropped: it is delivered,
 //! or it waits in the retry queue.
 
-mod group;
 mod retry_queue;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use tracing::Span;
 
-use self::group::{CHUNK, in_chunks, remove_together};
 pub(crate) use self::retry_queue::Invalidation;
 use self::retry_queue::{Pending, RetryQueue};
+use crate::entry::EntrySpec;
 use crate::error::Error;
-use crate::filter::Filters;
+use crate::filter::{Filters, LiveFilter};
 use crate::key::Key;
 use crate::near::NearCache;
-use crate::store::{EntryId, Membership, Removal, Store, StoreError, StoreResult};
+use crate::store::{EntryId, Membership, Removal, Store, StoreError, StoreResult, pipelined};
 use crate::tasks::Tasks;
 use crate::time::{Clock, CoarseInstant};
 use crate::trace;
 use crate::tuning::{EvictionHook, Tuning, call_hook};
 
+/// Requests that are sent together.
+const CHUNK: usize = 1000;
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// A shutdown gives up after this long without getting anything delivered.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -40,6 +41,7 @@ pub(crate) struct Invalidator {
     logs_keys: bool,
     on_failed_eviction: Option<EvictionHook>,
     repeat_delay: Duration,
+    hold_time: Duration,
     clock: Clock,
     tasks: Tasks,
 }
@@ -52,7 +54,7 @@ struct InFlight<'a> {
 
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        self.invalidator.retry_later(&self.all.iter().collect::<Vec<_>>(), &self.all);
+        self.invalidator.retry_later(&self.all.iter().collect::<Vec<_>>());
     }
 }
 
@@ -69,6 +71,7 @@ impl Invalidator {
             logs_keys: tuning.logs_keys,
             on_failed_eviction: tuning.on_failed_eviction.clone(),
             repeat_delay: tuning.repeat_eviction_delay(),
+            hold_time: tuning.hold_time(),
             clock: tuning.clock,
             tasks,
         }
@@ -96,30 +99,51 @@ impl Invalidator {
     /// The admits come first in the list.
     async fn send_all(self: &Arc<Self>, all: Vec<Invalidation>) -> Result<(), Error> {
         let mut in_flight = InFlight { invalidator: self, all };
-        let removals: Vec<_> = in_flight.all.iter().filter_map(Invalidation::removal).collect();
-        let admits = &in_flight.all[..in_flight.all.len() - removals.len()];
-        let mut results = in_chunks(admits, |admit| self.send(admit)).await;
-        if !removals.is_empty() && !results.contains(&Err(StoreError::TimedOut)) {
-            results.extend(remove_together(&self.store, &removals).await);
+        let (admits, removals) = in_flight.all.split_at(in_flight.all.partition_point(|one| one.removal().is_none()));
+        let mut results = self.send_in_chunks(admits).await;
+        if !results.contains(&Err(StoreError::TimedOut)) {
+            results.extend(self.send_in_chunks(removals).await);
         }
         results.resize(in_flight.all.len(), Err(StoreError::TimedOut));
         self.conclude(&std::mem::take(&mut in_flight.all), &results);
         Ok(results.into_iter().collect::<StoreResult<()>>()?)
     }
 
-    /// For a write that may yet commit: delivers without waiting, and again after a delay.
+    /// Delivers the invalidations of a write whose transaction is still open.
+    pub async fn deliver_uncommitted(self: &Arc<Self>, all: Vec<Invalidation>) -> Result<(), Error> {
+        // A filter that is rebuilt before the commit lacks the new row.
+        for admit in all.iter().filter(|one| one.removal().is_none()) {
+            self.repeat(admit);
+        }
+        self.deliver(all.into_iter().map(Invalidation::uncommitted).collect()).await
+    }
+
+    /// For a write that has failed or was dropped, and may yet commit: delivers without waiting, and again later.
     pub fn deliver_in_doubt(self: &Arc<Self>, all: Vec<Invalidation>) {
         for span in self.count_and_trace(&all) {
             trace::conclude(&span, "in_doubt", self.store.tier());
         }
-        let due = self.clock.now() + self.repeat_delay;
         for invalidation in all {
-            if let Some(oldest) = self.queue.repeat_at(due, invalidation.clone()) {
-                self.retry_later(&[&oldest], &[]);
+            if !matches!(invalidation, Invalidation::Hold(..)) {
+                self.repeat(&invalidation);
             }
-            self.start_retries();
             self.deliver_unawaited(invalidation);
         }
+    }
+
+    /// Once for a commit that comes soon, and once for the latest that there can be.
+    fn repeat(self: &Arc<Self>, invalidation: &Invalidation) {
+        for delay in [self.repeat_delay, self.hold_time] {
+            if let Some(oldest) = self.queue.repeat_at(self.clock.now() + delay, invalidation.clone()) {
+                self.retry_later(&[&oldest]);
+            }
+        }
+        self.start_retries();
+    }
+
+    /// A put or a refresh has stored under the key.
+    pub fn note_replaced(&self, key: &Key) {
+        self.near.invalidate(key, Removal::Evict);
     }
 
     /// Sends it now, so that this process's next read comes after it.
@@ -133,9 +157,9 @@ impl Invalidator {
         self.tasks.spawn_drained(async move { invalidator.conclude(&[invalidation], &[sent.await]) });
     }
 
-    /// Removes tags whose entries are not built from each other, so that it needs no fences. It retries nothing.
+    /// For the follower, which does its own retrying.
     #[cfg(feature = "postgres")]
-    pub async fn evict_unrelated_tags(&self, tags: &[Key]) -> StoreResult<()> {
+    pub async fn evict_rows(&self, tags: &[Key]) -> StoreResult<()> {
         self.evictions.fetch_add(tags.len() as u64, Ordering::Relaxed);
         let results = in_chunks(tags, |tag| self.store.remove(tag, Removal::Tag)).await;
         tags.iter().for_each(|tag| self.near.invalidate(tag, Removal::Tag));
@@ -163,42 +187,64 @@ impl Invalidator {
     }
 
     /// Removes the entry if a reader would still get this very write of it.
-    pub async fn remove_if_current(&self, key: &Key, tags: &[Key], id: &EntryId) -> StoreResult<bool> {
-        self.check_delivered(key, tags)?;
-        let is_removed = self.store.remove_if_current(key, tags, id).await?;
+    pub async fn remove_if_current(&self, spec: &EntrySpec, id: &EntryId) -> StoreResult<bool> {
+        self.check_delivered(&spec.key, &spec.tags)?;
+        let is_removed = self.store.remove_if_current(spec, id).await?;
         if is_removed {
-            self.near.invalidate(key, Removal::Evict);
+            self.near.invalidate(&spec.key, Removal::SharedEntry);
         }
         Ok(is_removed)
     }
 
+    async fn send_in_chunks(&self, all: &[Invalidation]) -> Vec<StoreResult<()>> {
+        in_chunks(all, |invalidation| self.send(invalidation)).await
+    }
+
+    /// A plain removal is queued by the call, and not by the first poll.
     fn send(&self, invalidation: &Invalidation) -> BoxFuture<'static, StoreResult<()>> {
-        let (name, member) = match invalidation {
-            Invalidation::Remove(removal, key) => return self.store.remove(key, *removal),
-            Invalidation::Admit { filter, member } => (filter, Some(member.clone())),
-            Invalidation::ResetFilter(filter) => (filter, None),
+        let store = &self.store;
+        match invalidation.clone() {
+            Invalidation::Remove(removal, key) => store.remove(&key, removal),
+            Invalidation::Hold(removal, key) => {
+                let (store, time) = (store.clone(), self.hold_time);
+                // The hold comes first, so that every load after the removal sees it.
+                Box::pin(async move {
+                    match store.hold(&key, removal, time).await {
+                        Err(StoreError::TimedOut) => Err(StoreError::TimedOut),
+                        held => store.remove(&key, removal).await.and(held),
+                    }
+                })
+            }
+            Invalidation::Admit { filter, member } => {
+                self.with_filter(&filter, |filter| async move { filter.change(&member, Membership::Add).await })
+            }
+            Invalidation::AdmitEverywhere { filter, member } => {
+                self.with_filter(&filter, |filter| async move { filter.admit_everywhere(&member).await })
+            }
+            Invalidation::ResetFilter(filter) => {
+                self.with_filter(&filter, |filter| async move { filter.reset().await })
+            }
             Invalidation::ClearSlot(slot) => {
-                let (store, slot) = (self.store.clone(), *slot);
-                let clear = async move {
+                let store = store.clone();
+                Box::pin(async move {
                     store.clear(&[slot]).await.cleared.first().map(drop).ok_or(StoreError::PartlyCleared)
-                };
-                return clear.boxed();
+                })
             }
-        };
-        let filter = self.filters.named(name);
-        Box::pin(async move {
-            match (filter, member) {
-                (Some(filter), Some(member)) => filter.change(&member, Membership::Add).await,
-                (Some(filter), None) => filter.reset().await,
-                (None, _) => Ok(()),
-            }
-        })
+        }
+    }
+
+    fn with_filter<Change: Future<Output = StoreResult<()>> + Send + 'static>(
+        &self,
+        name: &str,
+        change: impl FnOnce(Arc<LiveFilter>) -> Change,
+    ) -> BoxFuture<'static, StoreResult<()>> {
+        self.filters.named(name).map_or_else(|| std::future::ready(Ok(())).boxed(), |filter| change(filter).boxed())
     }
 
     fn conclude(self: &Arc<Self>, all: &[Invalidation], results: &[StoreResult<()>]) {
         let failures: Vec<_> =
             all.iter().zip(results).filter_map(|(one, result)| Some((one, result.as_ref().err()?))).collect();
-        self.retry_later(&failures.iter().map(|(failed, _)| *failed).collect::<Vec<_>>(), all);
+        self.retry_later(&failures.iter().map(|(failed, _)| *failed).collect::<Vec<_>>());
         all.iter().for_each(|invalidation| self.apply_locally(invalidation));
         for (failed, error) in failures {
             let Some((_, key)) = failed.removal() else { continue };
@@ -210,7 +256,8 @@ impl Invalidator {
     }
 
     fn count_and_trace(&self, all: &[Invalidation]) -> Vec<Span> {
-        let removals = all.iter().filter_map(Invalidation::removal);
+        // A tenant's removal counts once, though it also reaches the shared entry.
+        let removals = all.iter().filter_map(Invalidation::removal).filter(|(removal, _)| !removal.is_shared());
         self.evictions.fetch_add(removals.clone().count() as u64, Ordering::Relaxed);
         let span = |(removal, key): (Removal, &Key)| trace::eviction(removal.name(), trace::shown(self.logs_keys, key));
         removals.map(span).take_while(|span| !span.is_disabled()).collect()
@@ -228,7 +275,12 @@ impl Invalidator {
     /// Fails if the store may still hold what this process has evicted. It must not be read then.
     #[inline]
     pub fn check_delivered(&self, key: &Key, tags: &[Key]) -> StoreResult<()> {
-        if self.queue.has_removal_of(key, tags) { Err(StoreError::InvalidationPending) } else { Ok(()) }
+        if self.is_pending(std::iter::once(key).chain(tags)) { Err(StoreError::InvalidationPending) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn is_pending<'a>(&self, names: impl Iterator<Item = &'a Key>) -> bool {
+        self.queue.has_removal_of(names)
     }
 
     pub fn has_pending_admit(&self, filter: &str, member: &str) -> bool {
@@ -268,12 +320,11 @@ impl Invalidator {
 
 /// Retrying, by a task that exists only while there is something to retry.
 impl Invalidator {
-    /// `write` is all invalidations of the write that the `failed` ones are part of.
-    fn retry_later(self: &Arc<Self>, failed: &[&Invalidation], write: &[Invalidation]) {
+    fn retry_later(self: &Arc<Self>, failed: &[&Invalidation]) {
         if failed.is_empty() {
             return;
         }
-        self.queue.push(failed, write);
+        self.queue.push(failed);
         self.start_retries();
         // Only now, or a read could come between the two and keep a copy of the old value.
         failed.iter().for_each(|invalidation| self.apply_locally(invalidation));
@@ -296,14 +347,13 @@ impl Invalidator {
         if !self.store.is_any_reachable() {
             return;
         }
-        let cleared = self.retry_clears().await;
+        self.retry_clears().await;
         let pending = self.queue.pending(|invalidation| match invalidation {
-            Invalidation::Remove(_, key) => self.store.is_reachable(self.store.slot(key)),
+            Invalidation::Remove(_, key) | Invalidation::Hold(_, key) => self.store.is_reachable(self.store.slot(key)),
             Invalidation::ClearSlot(_) => false,
-            Invalidation::Admit { .. } | Invalidation::ResetFilter(_) => true,
+            Invalidation::Admit { .. } | Invalidation::AdmitEverywhere { .. } | Invalidation::ResetFilter(_) => true,
         });
-        let (grouped, single): (Vec<_>, Vec<_>) = pending.into_iter().partition(|pending| pending.is_grouped);
-        for chunk in single.chunks(CHUNK) {
+        for chunk in pending.chunks(CHUNK) {
             let results =
                 join_all(chunk.iter().map(|pending| self.send(&pending.invalidation)).collect::<Vec<_>>()).await;
             for (pending, _) in chunk.iter().zip(results).filter(|(_, result)| result.is_ok()) {
@@ -311,22 +361,21 @@ impl Invalidator {
                 self.queue.acknowledge(pending);
             }
         }
-        self.retry_groups(&grouped, &cleared).await;
-        self.queue.forget_delivered_groups(&cleared);
     }
 
-    /// Gives the slots that it cleared. That also delivers the removals that were pending for them.
-    async fn retry_clears(&self) -> HashSet<u16> {
+    /// A clear also delivers the removals that were pending for its slots.
+    async fn retry_clears(&self) {
         let is_due =
             |one: &Invalidation| matches!(one, Invalidation::ClearSlot(slot) if self.store.is_reachable(*slot));
         let slot = |pending: &Pending| match &pending.invalidation {
             Invalidation::ClearSlot(slot) => Some(*slot),
-            other => other.removal().map(|(_, key)| self.store.slot(key)),
+            Invalidation::Remove(_, key) => Some(self.store.slot(key)),
+            _ => None,
         };
         let due = self.queue.pending(is_due);
         let slots: Vec<u16> = due.iter().filter_map(slot).collect();
         if slots.is_empty() {
-            return HashSet::default();
+            return;
         }
         let before = self.queue.pending(|_| true);
         let clearing = self.store.clear(&slots).await;
@@ -346,30 +395,23 @@ impl Invalidator {
         for pending in before.iter().filter(|pending| slot(pending).is_some_and(|slot| cleared.contains(&slot))) {
             self.queue.acknowledge(pending);
         }
-        cleared
     }
+}
 
-    /// Removes again all keys of the writes that failed in part. Readers may have refilled some from the others.
-    async fn retry_groups(self: &Arc<Self>, pending: &[Pending], cleared: &HashSet<u16>) {
-        // While a server refuses its part, removing the other keys again would only keep them from being cached.
-        let trials = in_chunks(&pending[..pending.len().min(CHUNK)], |pending| self.send(&pending.invalidation)).await;
-        if cleared.is_empty() && !trials.iter().any(Result::is_ok) {
-            return;
-        }
-        let mut members = self.queue.group_members();
-        if pending.is_empty() {
-            members.retain(|member| member.removal().is_some_and(|(_, key)| !cleared.contains(&self.store.slot(key))));
-        }
-        let removals: Vec<_> = members.iter().filter_map(Invalidation::removal).collect();
-        let results = remove_together(&self.store, &removals).await;
-        let (delivered, failed): (Vec<_>, Vec<_>) = members.iter().zip(results).partition(|(_, result)| result.is_ok());
-        self.retry_later(&failed.into_iter().map(|(member, _)| member).collect::<Vec<_>>(), &[]);
-        let pending: HashMap<&Invalidation, &Pending> = pending.iter().map(|one| (&one.invalidation, one)).collect();
-        for (member, _) in delivered {
-            self.apply_locally(member);
-            if let Some(pending) = pending.get(member) {
-                self.queue.acknowledge(pending);
-            }
+/// Sends a request for each item. After a time-out the rest fail unsent, so that the caller does not wait again.
+async fn in_chunks<'a, Item, Request: Future<Output = StoreResult<()>>>(
+    items: &'a [Item],
+    send: impl Fn(&'a Item) -> Request,
+) -> Vec<StoreResult<()>> {
+    let mut results = Vec::with_capacity(items.len());
+    for chunk in items.chunks(CHUNK) {
+        let answers = pipelined(async { join_all(chunk.iter().map(&send).collect::<Vec<_>>()).await }).await;
+        let has_timed_out = answers.contains(&Err(StoreError::TimedOut));
+        results.extend(answers);
+        if has_timed_out {
+            break;
         }
     }
+    results.resize(items.len(), Err(StoreError::TimedOut));
+    results
 }

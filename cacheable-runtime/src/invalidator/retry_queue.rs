@@ -1,13 +1,16 @@
 //! Invalidations that the store has not confirmed.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use parking_lot::RwLock;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::key::Key;
+use crate::namespace::plain_name;
 use crate::store::{Removal, Store};
 use crate::time::CoarseInstant;
 
@@ -22,7 +25,14 @@ pub(crate) enum Invalidation {
         filter: String,
         member: String,
     },
+    /// Lets a member through the filter of every namespace, for as long as one of them can lack it.
+    AdmitEverywhere {
+        filter: String,
+        member: String,
+    },
     Remove(Removal, Key),
+    /// The same for a write that is yet to commit. What is loaded meanwhile is short-lived.
+    Hold(Removal, Key),
     /// Stands for admits that overflowed: the filter must let everything through.
     ResetFilter(String),
     /// Stands for removals that overflowed: all that the slot's server holds must go.
@@ -31,7 +41,12 @@ pub(crate) enum Invalidation {
 
 impl Invalidation {
     pub fn removal(&self) -> Option<(Removal, &Key)> {
-        if let Self::Remove(removal, key) = self { Some((*removal, key)) } else { None }
+        if let Self::Remove(removal, key) | Self::Hold(removal, key) = self { Some((*removal, key)) } else { None }
+    }
+
+    /// For a write in a transaction.
+    pub fn uncommitted(self) -> Self {
+        if let Self::Remove(removal, key) = self { Self::Hold(removal, key) } else { self }
     }
 }
 
@@ -39,7 +54,10 @@ impl fmt::Display for Invalidation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Admit { filter, member } => write!(formatter, "admit {member:?} to {filter}"),
-            Self::Remove(removal, key) => write!(formatter, "{} {key}", removal.name()),
+            Self::AdmitEverywhere { filter, member } => {
+                write!(formatter, "admit {member:?} to {filter} in all namespaces")
+            }
+            Self::Remove(removal, key) | Self::Hold(removal, key) => write!(formatter, "{} {key}", removal.name()),
             Self::ResetFilter(filter) => write!(formatter, "rebuild {filter}"),
             Self::ClearSlot(slot) => write!(formatter, "clear slot {slot}"),
         }
@@ -58,10 +76,8 @@ struct Lists {
     /// With a serial number, since an invalidation can fail anew while its retry is on the way.
     pending: HashMap<Invalidation, u64>,
     last_serial: u64,
-    /// All removals of the writes that failed in part, with serial numbers for their order.
-    group_members: HashMap<Invalidation, u64>,
-    /// Stands for the members that overflowed.
-    group_slots: HashSet<u16>,
+    /// How many pending removals name each key or tag, by its hash.
+    names: HashMap<u64, usize>,
     /// Repeats for writes that had no clear outcome, in order of time.
     repeats: VecDeque<(CoarseInstant, Invalidation)>,
     has_worker: bool,
@@ -70,16 +86,11 @@ struct Lists {
 /// An entry of the queue as it was when it was listed.
 pub(super) struct Pending {
     pub invalidation: Invalidation,
-    /// Its write had other removals too.
-    pub is_grouped: bool,
     serial: u64,
 }
 
-impl Lists {
-    fn next_serial(&mut self) -> u64 {
-        self.last_serial += 1;
-        self.last_serial
-    }
+fn hash_of(name: &Key) -> u64 {
+    xxh3_64(name.as_bytes())
 }
 
 impl RetryQueue {
@@ -87,33 +98,26 @@ impl RetryQueue {
         Self { store, has_pending: AtomicBool::new(false), lists: RwLock::default() }
     }
 
-    /// `write` is all invalidations of the write that the `failed` ones are part of.
-    pub fn push(&self, failed: &[&Invalidation], write: &[Invalidation]) {
-        let mut lists = self.lists.write();
-        failed.iter().for_each(|&invalidation| self.insert(&mut lists, invalidation.clone()));
-        if write.iter().filter_map(Invalidation::removal).count() < 2 {
-            return;
-        }
-        for member in write {
-            let Some((_, key)) = member.removal() else { continue };
-            if lists.group_members.len() < CAPACITY {
-                let serial = lists.next_serial();
-                lists.group_members.insert(member.clone(), serial);
-            } else if !lists.group_members.contains_key(member) {
-                lists.group_slots.insert(self.store.slot(key));
+    pub fn push(&self, failed: &[&Invalidation]) {
+        let lists = &mut *self.lists.write();
+        for &invalidation in failed {
+            let invalidation = match invalidation.clone() {
+                one if lists.pending.len() < CAPACITY || lists.pending.contains_key(&one) => one,
+                Invalidation::Admit { filter, .. } => Invalidation::ResetFilter(filter),
+                Invalidation::Remove(_, key) | Invalidation::Hold(_, key) => {
+                    Invalidation::ClearSlot(self.store.slot(&key))
+                }
+                Invalidation::AdmitEverywhere { .. } if lists.pending.len() >= 2 * CAPACITY => continue,
+                other => other,
+            };
+            let name = invalidation.removal().map(|(_, key)| hash_of(key));
+            lists.last_serial += 1;
+            if lists.pending.insert(invalidation, lists.last_serial).is_none()
+                && let Some(name) = name
+            {
+                *lists.names.entry(name).or_default() += 1;
             }
         }
-    }
-
-    fn insert(&self, lists: &mut Lists, invalidation: Invalidation) {
-        let invalidation = match invalidation {
-            one if lists.pending.len() < CAPACITY || lists.pending.contains_key(&one) => one,
-            Invalidation::Admit { filter, .. } => Invalidation::ResetFilter(filter),
-            Invalidation::Remove(_, key) => Invalidation::ClearSlot(self.store.slot(&key)),
-            summary => summary,
-        };
-        let serial = lists.next_serial();
-        lists.pending.insert(invalidation, serial);
         self.has_pending.store(true, Ordering::SeqCst);
     }
 
@@ -121,13 +125,8 @@ impl RetryQueue {
     pub fn pending(&self, is_wanted: impl Fn(&Invalidation) -> bool) -> Vec<Pending> {
         let lists = self.lists.read();
         let wanted = lists.pending.iter().filter(|(invalidation, _)| is_wanted(invalidation));
-        let mut pending: Vec<Pending> = wanted
-            .map(|(one, &serial)| Pending {
-                invalidation: one.clone(),
-                is_grouped: lists.group_members.contains_key(one),
-                serial,
-            })
-            .collect();
+        let mut pending: Vec<Pending> =
+            wanted.map(|(one, &serial)| Pending { invalidation: one.clone(), serial }).collect();
         drop(lists);
         pending.sort_unstable_by_key(|pending| pending.serial);
         pending
@@ -138,9 +137,18 @@ impl RetryQueue {
         let mut lists = self.lists.write();
         if lists.pending.get(&delivered.invalidation) == Some(&delivered.serial) {
             lists.pending.remove(&delivered.invalidation);
+            if let Some((_, key)) = delivered.invalidation.removal()
+                && let Entry::Occupied(mut count) = lists.names.entry(hash_of(key))
+            {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
         }
         if lists.pending.is_empty() {
             lists.pending.shrink_to_fit();
+            lists.names.shrink_to_fit();
             self.has_pending.store(false, Ordering::SeqCst);
         }
     }
@@ -149,58 +157,34 @@ impl RetryQueue {
         self.lists.read().pending.len()
     }
 
-    /// The delivered removals of a write that failed in part count too. Another process may have refilled those entries
-    /// from one that is still there.
+    /// Whether a pending removal may reach any of these keys or tags.
     #[inline]
-    pub fn has_removal_of(&self, key: &Key, tags: &[Key]) -> bool {
+    pub fn has_removal_of<'a>(&self, mut names: impl Iterator<Item = &'a Key>) -> bool {
         self.has_pending.load(Ordering::SeqCst) && {
             let lists = self.lists.read();
-            let is_listed =
-                |one: Invalidation| lists.pending.contains_key(&one) || lists.group_members.contains_key(&one);
-            let has = |removals: &[Removal], key: &Key| {
-                let slot = self.store.slot(key);
-                is_listed(Invalidation::ClearSlot(slot))
-                    || lists.group_slots.contains(&slot)
-                    || removals.iter().any(|&removal| is_listed(Invalidation::Remove(removal, key.clone())))
-            };
-            has(&[Removal::Evict, Removal::Expire], key) || tags.iter().any(|tag| has(&[Removal::Tag], tag))
+            names.any(|name| {
+                let (_, subject) = name.split_hidden();
+                lists.names.contains_key(&hash_of(&subject))
+                    || lists.pending.contains_key(&Invalidation::ClearSlot(self.store.slot(&subject)))
+            })
         }
     }
 
     pub fn has_admit(&self, filter: &str, member: &str) -> bool {
         self.has_pending.load(Ordering::SeqCst) && {
             let pending = &self.lists.read().pending;
+            let everywhere =
+                Invalidation::AdmitEverywhere { filter: plain_name(filter).to_owned(), member: member.to_owned() };
             pending.contains_key(&Invalidation::ResetFilter(filter.to_owned()))
+                || pending.contains_key(&everywhere)
                 || pending.contains_key(&Invalidation::Admit { filter: filter.to_owned(), member: member.to_owned() })
-        }
-    }
-
-    /// Oldest first.
-    pub fn group_members(&self) -> Vec<Invalidation> {
-        let mut members: Vec<_> =
-            self.lists.read().group_members.iter().map(|(one, &serial)| (serial, one.clone())).collect();
-        members.sort_unstable_by_key(|(serial, _)| *serial);
-        members.into_iter().map(|(_, member)| member).collect()
-    }
-
-    /// Forgets the members once none of them is pending. `cleared` are slots that have just been cleared.
-    pub fn forget_delivered_groups(&self, cleared: &HashSet<u16>) {
-        let mut lists = self.lists.write();
-        let is_awaited =
-            |one: &Invalidation| matches!(one, Invalidation::ClearSlot(_)) || lists.group_members.contains_key(one);
-        if lists.group_members.is_empty() || lists.pending.keys().any(is_awaited) {
-            return;
-        }
-        lists.group_members = HashMap::default();
-        for &slot in std::mem::take(&mut lists.group_slots).difference(cleared) {
-            self.insert(&mut lists, Invalidation::ClearSlot(slot));
         }
     }
 
     /// When the list is full, it gives back its oldest to be delivered early.
     pub fn repeat_at(&self, due: CoarseInstant, invalidation: Invalidation) -> Option<Invalidation> {
         let repeats = &mut self.lists.write().repeats;
-        repeats.push_back((due, invalidation));
+        repeats.insert(repeats.partition_point(|(earlier, _)| *earlier <= due), (due, invalidation));
         if repeats.len() > CAPACITY { repeats.pop_front().map(|(_, oldest)| oldest) } else { None }
     }
 

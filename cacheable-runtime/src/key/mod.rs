@@ -1,6 +1,7 @@
 //! Keys, built on the stack, in which no argument can pass for another.
 
 mod advice;
+mod hidden_tag;
 mod lists;
 mod number;
 mod part;
@@ -12,6 +13,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 pub use self::advice::advice;
+pub(crate) use self::hidden_tag::HiddenTag;
 use self::lists::Lists;
 pub(crate) use self::lists::{MAX_TAGS, distinct_tags};
 use self::number::LastNumber;
@@ -24,6 +26,7 @@ const INLINE_BYTES: usize = 80;
 const MAX_BYTES: usize = 1024;
 /// No escaped text holds this, since a `%` in it is always followed by two hex digits.
 const HASH_MARK: &str = "%#";
+const NAMESPACE_MARK: &str = "%in:";
 
 /// The name of an entry or a tag, without the cache's prefix.
 ///
@@ -78,10 +81,14 @@ impl Key {
     /// What the keys of a namespace start with.
     pub(crate) fn of_namespace(name: &dyn fmt::Display) -> Self {
         let mut key = KeyBuilder::for_read();
-        key.literal("%in:");
+        key.literal(NAMESPACE_MARK);
         key.display(name, false);
         key.literal(":");
         key.finish()
+    }
+
+    pub(crate) fn is_in_namespace(&self) -> bool {
+        self.as_bytes().starts_with(NAMESPACE_MARK.as_bytes())
     }
 
     /// This key behind a namespace's prefix. It no longer stands for the items of its lists.

@@ -1,7 +1,7 @@
 //! What `#[cacheable_batch]` calls.
 
 use std::convert::Infallible;
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::pin::Pin;
@@ -9,11 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::read::{LookupResult, MissOptions, Shedding};
 use crate::codec::{Typed, Value};
-use crate::context::Target;
 use crate::entry::Declared;
 use crate::error::Overloaded;
 use crate::key::Key;
@@ -21,9 +20,11 @@ use crate::metrics::Site;
 use crate::policy::Policy;
 use crate::read::local_hit::{self, Reader};
 use crate::read::many::{self, Resolved};
-use crate::read::{Caller, Load, Request};
+use crate::read::{Caller, Load, Request, no_load};
+use crate::read_set::Inputs;
 use crate::rules::{HidesErrors, WithRules};
 use crate::shape::{RequiredForm, Shape};
+use crate::target::Target;
 
 #[diagnostic::on_unimplemented(
     message = "a batch returns a map from ids to values, or a `Result` of one",
@@ -197,9 +198,10 @@ where
     /// The counterpart of [`read::load`](crate::read::load).
     pub async fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> F::Output {
         let Self { runner: BatchPermit { asked, mut found, missing, resolved, .. }, rules, hides } = self;
-        let Resolved { places, permits, room, .. } = resolved;
+        let Resolved { places, permits, room, bare_context, .. } = resolved;
         let mut loads: Vec<Load> = permits.into_iter().map(|permit| permit.begin(Caller::Waits)).collect();
-        let (context, span) = Load::enter(&loads, &room);
+        let bare = || bare_context.map_or_else(no_load, |context| (*context, Span::none()));
+        let (context, span) = Load::enter(&loads, &room).unwrap_or_else(bare);
         let mut loaded: HashMap<Id, T> = match F::split(context.clone().around(body).instrument(span).await) {
             Ok(success) => F::into_value(success).into_iter().collect(),
             Err(error) => {
@@ -220,9 +222,10 @@ where
         };
         drop(room);
         loads.iter().take(1).for_each(Load::record_time);
-        // A row under an id that nobody asked for may be the answer to an id without a row, as "ada" is to "Ada".
+        // A row under an id that the body was not given may be the answer to an id without a row, as "ada" is to "Ada".
         // No entry can say that, so then nothing is stored. Otherwise such a row is left out, as it is on a hit.
-        if loaded.keys().any(|id| !asked.contains_key(id)) && missing.iter().any(|id| !loaded.contains_key(id)) {
+        let given: HashSet<&Id> = missing.iter().collect();
+        if loaded.keys().any(|id| !given.contains(id)) && missing.iter().any(|id| !loaded.contains_key(id)) {
             for mut load in loads {
                 load.refuse(&"the body returned a row under an id that it was not given");
             }
@@ -230,15 +233,47 @@ where
             found.extend(loaded);
             return in_order::<F, _, _>(&asked, found);
         }
+        drop(given);
+        let inputs = if loads.is_empty() { Inputs::default() } else { context.close_read_set(loads.len()) };
+        // The same can hold for a row under an id that it was given. So a text is absent only if there is no row at all.
+        let is_certain =
+            |place: &usize| loaded.is_empty() || loaded.contains_key(&missing[*place]) || !has_text(&missing[*place]);
         let with_value = |(load, place): (Load, usize)| {
-            let loaded = rules.apply(load.spec(), loaded.get(&missing[place]), context.has_used_backup());
+            let loaded = rules.apply(load.spec(), loaded.get(&missing[place]), inputs.clone());
             (load, loaded)
         };
-        let stored = many::finish_all(loads.into_iter().zip(places).map(with_value).collect());
+        let certain = loads.into_iter().zip(places).filter(|(_, place)| is_certain(place));
+        let stored = many::finish_all(certain.map(with_value).collect());
         stored.await;
         found.extend(missing.into_iter().filter_map(|id| loaded.remove(&id).map(|value| (id, value))));
         in_order::<F, _, _>(&asked, found)
     }
+}
+
+/// Whether an id holds more than numbers, so that a database may take two spellings of it for one.
+fn has_text(id: &impl Hash) -> bool {
+    /// Numbers come through methods of their own, and all else as bytes.
+    struct Finder(bool);
+
+    macro_rules! no_text {
+        ($($method:ident($number:ty))*) => { $(fn $method(&mut self, _: $number) {})* };
+    }
+
+    impl Hasher for Finder {
+        no_text!(write_u8(u8) write_u16(u16) write_u32(u32) write_u64(u64) write_u128(u128) write_usize(usize));
+
+        fn write(&mut self, _: &[u8]) {
+            self.0 = true;
+        }
+
+        fn finish(&self) -> u64 {
+            self.0.into()
+        }
+    }
+
+    let mut finder = Finder(false);
+    id.hash(&mut finder);
+    finder.0
 }
 
 /// The rows in the order of the caller's ids, so that a map that keeps order is the same on a hit and on a miss.

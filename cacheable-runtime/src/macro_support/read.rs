@@ -13,7 +13,7 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use crate::codec::{Typed, Value};
-use crate::context::Target;
+use crate::context::Context;
 use crate::entry::Declared;
 use crate::error::Overloaded;
 use crate::key::{Key, text_of};
@@ -26,6 +26,7 @@ use crate::read::{self, Caller, LoadPermit, Outcome, Request};
 use crate::rules::{HidesErrors, WithRules};
 use crate::shape::{Form, Shape};
 use crate::table::CompactKey;
+use crate::target::Target;
 
 /// Method resolution finds its own methods if the value is an `Arc`, and otherwise those of [`AnyReader`].
 pub struct ArcReader<'a, F, T: 'static> {
@@ -60,13 +61,20 @@ pub enum LookupResult<Output, Permit, Shed> {
     Shed(Shed),
 }
 
-/// The permit to run the body. It is empty if the call skips the cache.
+/// The permit to run the body.
 pub struct Permit<F> {
-    granted: Option<(Box<LoadPermit>, LimiterPermits)>,
+    granted: Granted,
     shape: PhantomData<Shape<F>>,
 }
 
-/// Takes the options that only a miss needs. It has no request if the call skips the cache.
+enum Granted {
+    /// As one tuple, which keeps clippy from asking users to drop it early.
+    Load((Box<LoadPermit>, LimiterPermits)),
+    /// The call skips the cache. Its body runs in this context, or else in its own.
+    Bare(Option<Box<Context>>),
+}
+
+/// Takes the options that only a miss needs. It has no request if there is no cache.
 pub struct MissOptions(pub(super) Option<Box<Request>>);
 
 pub trait Shedding: Sized {
@@ -171,6 +179,14 @@ impl MissOptions {
         self
     }
 
+    /// The follower's tokens for the function's `reads`.
+    pub fn followed(&mut self, tokens: &[u64]) -> &mut Self {
+        if let Some(request) = self.0.as_mut().filter(|request| request.is_nested()) {
+            request.followed = tokens.to_vec();
+        }
+        self
+    }
+
     pub(super) fn allow_shedding(&mut self) {
         if let Some(request) = &mut self.0 {
             request.can_shed = true;
@@ -189,6 +205,11 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
         self
     }
 
+    pub fn followed(mut self, tokens: &[u64]) -> Self {
+        self.options.followed(tokens);
+        self
+    }
+
     pub fn shedding(mut self) -> Call<F, T, Overloaded> {
         self.options.allow_shedding();
         Call { shape: self.shape, typed: self.typed, options: self.options, shed: PhantomData }
@@ -197,12 +218,13 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
     pub async fn lookup(self) -> LookupResult<F::Output, WithRules<Permit<F>, T>, Shed> {
         let typed = self.typed;
         let load = |granted| LookupResult::Load(WithRules::new(Permit { granted, shape: PhantomData }, typed));
-        let Some(request) = self.options.0 else { return load(None) };
+        let bare = || load(Granted::Bare(None));
+        let Some(request) = self.options.0 else { return bare() };
         match read::read(request).await {
-            Outcome::Answer(value) => typed.output::<F>(value).map_or_else(|| load(None), LookupResult::Answer),
-            Outcome::Load(permit, room) => load(Some((permit, room))),
-            Outcome::Skip => load(None),
-            Outcome::Shed(overloaded) => Shed::shed(overloaded).map_or_else(|| load(None), LookupResult::Shed),
+            Outcome::Answer(value) => typed.output::<F>(value).map_or_else(bare, LookupResult::Answer),
+            Outcome::Load(permit, room) => load(Granted::Load((permit, room))),
+            Outcome::Skip(context) => load(Granted::Bare(context)),
+            Outcome::Shed(overloaded) => Shed::shed(overloaded).map_or_else(bare, LookupResult::Shed),
         }
     }
 }
@@ -220,8 +242,11 @@ where
 
     async fn run<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>, caller: Caller) -> F::Output {
         match self.runner.granted {
-            Some((permit, room)) => read::load::<F>(permit.begin(caller), room, body, self.rules, self.hides).await,
-            None => body.await,
+            Granted::Load((permit, room)) => {
+                read::load::<F>(permit.begin(caller), room, body, self.rules, self.hides).await
+            }
+            Granted::Bare(Some(context)) => context.around(body).await,
+            Granted::Bare(None) => body.await,
         }
     }
 
@@ -238,16 +263,15 @@ where
         let mut body = Box::pin(body);
         async move {
             let typed = self.rules.typed;
-            if let Some((permit, _)) = &mut self.runner.granted
+            if let Granted::Load((permit, _)) = &mut self.runner.granted
+                && permit.search.request.may_reload_elsewhere()
                 && let Some(output) = permit.search.serve_stale().and_then(|stale| typed.output::<F>(stale))
             {
                 permit.leave_enclosing_bodies();
-                let inner = permit.search.request.inner();
-                if let Some(turn) = inner.limiter.try_acquire_background() {
-                    inner.tasks.clone().spawn_reload(async move {
-                        drop(self.run(body.as_mut(), Caller::IsCountedApart).await);
-                        drop(turn);
-                    });
+                let cache = permit.search.request.cache().clone();
+                if let Some(turn) = cache.inner.limiter.try_acquire_background() {
+                    let reload = async move { drop((self.run(body.as_mut(), Caller::IsCountedApart).await, turn)) };
+                    cache.inner.spawn_reload(reload);
                 }
                 return output;
             }
@@ -269,22 +293,26 @@ where
         let mut body = Box::pin(body);
         async move {
             let typed = self.rules.typed;
-            let Some(standby) = self.runner.granted.as_ref().and_then(|(permit, _)| permit.search.standby()) else {
-                return self.run(body.as_mut(), Caller::Waits).await;
+            let standby = match &self.runner.granted {
+                Granted::Load((permit, _)) if permit.search.request.may_reload_elsewhere() => permit.search.standby(),
+                _ => None,
             };
+            let Some(standby) = standby else { return self.run(body.as_mut(), Caller::Waits).await };
+            let stale = || standby.serve_stale().and_then(|stale| typed.output::<F>(stale));
+            // The turn comes first. A body that is started and then dropped has still cost the database a query.
+            let turn = standby.request.inner().limiter.try_acquire_background();
+            if turn.is_none()
+                && let Some(output) = stale()
+            {
+                return output;
+            }
             let mut load = Box::pin(async move { self.run(body.as_mut(), Caller::IsCountedApart).await });
             if let Ok(output) = timeout(patience, &mut load).await {
                 standby.count_miss();
                 return output;
             }
-            if let Some(output) = standby.serve_stale().and_then(|stale| typed.output::<F>(stale)) {
-                let inner = standby.request.inner();
-                if let Some(turn) = inner.limiter.try_acquire_background() {
-                    inner.tasks.spawn_reload(async move {
-                        drop(load.await);
-                        drop(turn);
-                    });
-                }
+            if let Some(output) = stale() {
+                standby.request.inner().spawn_reload(async move { drop((load.await, turn)) });
                 return output;
             }
             load.await

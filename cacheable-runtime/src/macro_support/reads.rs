@@ -2,12 +2,14 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::context::{Context, Target};
+use crate::context::Context;
 use crate::dependency::{Kind, Read};
 use crate::following::Tokens;
 use crate::key::Key;
 use crate::metrics::{Site, Warning};
 use crate::policy::{Policy, Standing};
+use crate::target::Target;
+use crate::transaction_state::TransactionState;
 
 /// What the follower says of a function's dependencies, for one call.
 #[doc(hidden)]
@@ -45,6 +47,10 @@ impl Reads {
         self.tokens.get(read).copied().unwrap_or(0)
     }
 
+    pub fn tokens(&self) -> &[u64] {
+        &self.tokens
+    }
+
     /// Begins the list of a call's tags.
     pub fn tags(&self, declared: &[Key]) -> Vec<Key> {
         let mut tags = Vec::with_capacity(declared.len() + self.reads.len());
@@ -65,7 +71,9 @@ async fn unfollowed(
         check.is_ready.wait().await;
     }
     // The follower could be waiting for this very transaction.
-    let Some(cache) = target.cache().filter(|_| context.reads_check.is_none() && context.deferred.is_none()) else {
+    let is_in_transaction = context.deferred.is_some() || target.transaction != TransactionState::None;
+    let can_wait = target.is_wanted && context.reads_check.is_none() && !is_in_transaction;
+    let Some(cache) = target.cache().filter(|_| can_wait) else {
         return (Standing::Unfollowed, Tokens::new());
     };
     let following = &cache.inner.following;

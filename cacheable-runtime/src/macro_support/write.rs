@@ -8,6 +8,7 @@ use crate::codec::{Typed, Value};
 use crate::entry::{Declared, EntrySpec, Loaded};
 use crate::key::Key;
 use crate::policy::Policy;
+use crate::read_set::Inputs;
 use crate::rules::WithRules;
 use crate::shape::{Form, Shape};
 use crate::write::detach::detach;
@@ -68,8 +69,8 @@ where
         let value_type = &rules.typed.erased;
         let declared = Declared { key: &key, tags: &tags, policy: &policy, value_type, can_be_absent: F::IS_OPTIONAL };
         let spec = changes.put(declared);
-        run::<F, Body>(changes, spec, body, with_result, move |spec, value, is_from_backup| {
-            Some(rules.apply(spec, value, is_from_backup))
+        run::<F, Body>(changes, spec, body, with_result, move |spec, value, inputs| {
+            Some(rules.apply(spec, value, inputs))
         })
     }
 
@@ -93,7 +94,7 @@ fn run<F: Form, Body: Future<Output = F::Output>>(
     put: Option<EntrySpec>,
     body: Pin<&mut Body>,
     with_result: impl FnOnce(&F::Value, &mut Changes),
-    to_store: impl FnOnce(&EntrySpec, Option<&F::Value>, bool) -> Option<Loaded>,
+    to_store: impl FnOnce(&EntrySpec, Option<&F::Value>, Inputs) -> Option<Loaded>,
 ) -> impl Future<Output = F::Output> {
     let begin = Write::begin(changes, put);
     async move {
@@ -111,7 +112,7 @@ fn run<F: Form, Body: Future<Output = F::Output>>(
         if let Some(value) = F::value(&success) {
             with_result(value, &mut write.changes);
         }
-        let loaded = write.put_spec().and_then(|spec| to_store(spec, F::value(&success), context.has_used_backup()));
+        let loaded = write.put_spec().and_then(|spec| to_store(spec, F::value(&success), context.close_read_set(1)));
         write.finish(loaded).await;
         F::wrap(success)
     }

@@ -88,12 +88,14 @@ pub(crate) enum Count {
     Misses,
     Filtered,
     Shed,
+    Bypassed,
     Loads,
     Errors,
     Unlocked,
     Unreadable,
     Unstorable,
     LostEvictions,
+    WideEvictions,
     Audits,
     Mismatches,
 }
@@ -108,6 +110,8 @@ pub(crate) enum Warning {
     NoLocalCopy,
     NoResultTags,
     Unfollowed,
+    Bypassed,
+    EvictedEverywhere,
     LostEviction,
 }
 
@@ -161,6 +165,14 @@ impl Function {
         self.warn_once(Warning::Unstorable, key, reason);
     }
 
+    /// For a reason that quotes no key or value.
+    pub fn count_for_reason(&self, count: Count, warning: Warning, reason: &str) {
+        self.count(count);
+        if !self.has_warned(warning) {
+            self.warn_once_of_all_keys(warning, &reason);
+        }
+    }
+
     pub fn has_warned(&self, warning: Warning) -> bool {
         self.has_warned[warning as usize].load(Ordering::Relaxed)
     }
@@ -191,6 +203,8 @@ impl Function {
             Warning::NoLocalCopy => "a value is too large for a local copy, so its hits go to Redis",
             Warning::NoResultTags => "a value with tags from its result was not stored",
             Warning::Unfollowed => "something that a function reads is not followed, so it runs uncached",
+            Warning::Bypassed => "the cache cannot know that an answer is right, so the call ran its body",
+            Warning::EvictedEverywhere => "a write named no tenant, so it evicted its keys and tags for all of them",
             Warning::LostEviction => "an eviction was lost, so an old value may stay until it expires",
         };
         // A decoder's message can quote what was stored.

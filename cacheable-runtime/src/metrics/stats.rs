@@ -53,6 +53,8 @@ counts! {
     filtered = Filtered;
     /// Calls that `on_overload` answered.
     shed = Shed;
+    /// Calls that ran the body because the cache could not know that an answer is right, such as those in a transaction.
+    bypassed = Bypassed;
     /// Runs of the body, background reloads and audits included.
     loads = Loads;
     /// Loads that returned an error.
@@ -65,6 +67,8 @@ counts! {
     unstorable = Unstorable;
     /// Writes that could not name all that they had to evict, such as one that was dropped before its `<result>`.
     lost_evictions = LostEvictions;
+    /// Writes that named no tenant, and so evicted their keys and tags in every namespace.
+    wide_evictions = WideEvictions;
     /// Hits that were compared with the body's answer.
     audits = Audits;
     /// Audits that found an entry out of date.

@@ -2,15 +2,19 @@
 //!
 //! [`get`] is the whole of it. [`get_arc`] is a fast path for the commonest case, and leaves all else to `get`.
 
-use super::request::Purpose;
+use super::request::describe;
 use crate::codec::{Erased, Typed};
-use crate::context::{Context, Target};
+use crate::context::Context;
 use crate::inner::{Cache, Inner};
-use crate::instance::Instance;
 use crate::key::Key;
 use crate::metrics::{Count, Site};
+use crate::namespace::tags_of_entry;
+use crate::plan::{Plan, Purpose, Surroundings};
 use crate::policy::{Policy, Standing};
-use crate::table::{Bucket, CompactKey, EntryType, Offer, ReadTime, TypeStamp};
+use crate::read_set::Dependencies;
+use crate::table::{Bucket, CompactKey, Entry, EntryType, Offer, ReadTime, TypeStamp};
+use crate::target::Target;
+use crate::time::CoarseInstant;
 use crate::trace;
 
 /// A function, and the type of its value.
@@ -67,49 +71,52 @@ pub(crate) fn get<T: Clone, Output>(
 /// Offers a fresh value to `take`. It is not generic, so that it is compiled once, in one piece.
 #[inline(never)]
 fn offer(target: Target<'_>, query: &Query<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
-    if Context::is_set() {
-        return offer_in_context(target, query, take);
+    match target.plain() {
+        Some(cache) if is_plain(cache) && !Context::is_set() => {
+            query.try_hit(cache, None, take);
+            Purpose::Call
+        }
+        _ => offer_by_plan(target, query, take),
     }
-    target.resolve(None).map_or(Purpose::Call, |cache| query.offer(cache, None, take))
 }
 
-/// Apart, so that other calls do not pay for setting up its closure.
+/// The same for a call with a context, a namespace, a mode, an audit or a trace. It is apart, so that others do not pay for it.
 #[inline(never)]
-fn offer_in_context(target: Target<'_>, query: &Query<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
-    target.with(|cache, context| Some(query.offer(cache, context, take))).unwrap_or(Purpose::Call)
+fn offer_by_plan(target: Target<'_>, query: &Query<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
+    let offer = |cache: &Cache, context: Option<&Context>| {
+        let audit = cache.inner.tuning.audit;
+        if audit > 0.0 && fastrand::f64() < audit {
+            return Some(Purpose::Audit);
+        }
+        if cache.namespace.is_none() {
+            query.offer_if_planned(target, cache, context, query.key, take);
+        } else if query.may_be_local(&cache.inner) {
+            let (key, entry_type) = (cache.qualify(query.key.clone()), query.entry_type.in_namespace());
+            Query { key: &key, entry_type, ..*query }.offer_if_planned(target, cache, context, query.key, take);
+        }
+        None
+    };
+    target.with(offer).unwrap_or(Purpose::Call)
 }
 
 impl Query<'_> {
     #[inline(always)]
-    fn offer(&self, cache: &Cache, context: Option<&Context>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
-        if !is_plain(cache) {
-            return self.offer_with_care(cache, context, take);
-        }
-        self.try_hit(cache, context, take);
-        Purpose::Call
-    }
-
-    /// The same with a namespace, a mode, an audit or a trace.
-    #[inline(never)]
-    fn offer_with_care(
+    fn offer_if_planned(
         &self,
+        target: Target<'_>,
         cache: &Cache,
         context: Option<&Context>,
+        plain_key: &Key,
         take: &mut dyn FnMut(Offer<'_>) -> bool,
-    ) -> Purpose {
+    ) {
         let function = cache.inner.functions.of(self.site);
-        if cache.inner.tuning.audit > 0.0 && fastrand::f64() < cache.inner.tuning.audit {
-            return Purpose::Audit;
+        let tags = || tags_of_entry(cache.own_namespace(), Some(plain_key), self.tags).unwrap_or_default().all;
+        let around =
+            context.map_or_else(Surroundings::default, |context| context.surroundings(&cache.inner, self.key, tags));
+        let plan = Plan::new(describe(target, cache, function, self.policy, Purpose::Call), around);
+        if plan.takes_local_hit() && self.try_hit(cache, context, take) && trace::may_want_local_hits() {
+            trace::local_hit(function.name, function.shown(self.key));
         }
-        if !cache.inner.caches(function) || !self.may_be_local(&cache.inner) {
-            return Purpose::Call;
-        }
-        let key = cache.qualify(self.key.clone());
-        let entry_type = if cache.namespace.is_some() { self.entry_type.in_namespace() } else { self.entry_type };
-        if (Query { key: &key, entry_type, ..*self }).try_hit(cache, context, take) {
-            trace::local_hit(function.name, function.shown(&key));
-        }
-        Purpose::Call
     }
 
     #[inline(always)]
@@ -120,17 +127,13 @@ impl Query<'_> {
     #[inline(always)]
     fn try_hit(&self, cache: &Cache, context: Option<&Context>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> bool {
         let (Self { site, policy, key, .. }, inner) = (*self, &*cache.inner);
-        let rules_out = |context: &Context| {
-            context.loader_call.is_some()
-                || context.is_refreshing
-                || (policy.has_reads() && context.deferred.is_some())
-                || ((inner.store.is_shared() || !inner.tuning.replica_lag.is_zero()) && context.is_inside_load())
-                || context.skips_cache(cache, key, self.tags)
-        };
-        if !self.may_be_local(inner) || key.is_broken() || context.is_some_and(rules_out) {
+        if !self.may_be_local(inner) || key.is_broken() {
             return false;
         }
-        let may_use = |writer: Instance| writer.serves(|| inner.functions.of(site).name, policy.instance);
+        let may_use = |entry: &Entry| {
+            entry.instance.is_none_or(|writer| writer.serves(|| inner.functions.of(site).name, policy.instance))
+                && entry.dependencies.as_deref().is_none_or(|dependencies| may_trust(dependencies, inner, context))
+        };
         let probe = inner.local.probe(key);
         let is_hit =
             probe.read(|bucket, at| bucket.offer(at, &self.entry_type, may_use, &mut *take).then_some(())).is_some()
@@ -148,7 +151,7 @@ impl Query<'_> {
     fn try_copy_in_outage(
         &self,
         inner: &Inner,
-        may_use: &dyn Fn(Instance) -> bool,
+        may_use: &dyn Fn(&Entry) -> bool,
         take: &mut dyn FnMut(Offer<'_>) -> bool,
     ) -> bool {
         let offer = |bucket: &Bucket, at: ReadTime| {
@@ -159,6 +162,12 @@ impl Query<'_> {
             && inner.store.is_down(self.key)
             && inner.local.probe(self.key).read(offer).is_some()
     }
+}
+
+#[inline(never)]
+fn may_trust(dependencies: &Dependencies, inner: &Inner, context: Option<&Context>) -> bool {
+    inner.following.vouches_for(&dependencies.followed, CoarseInstant::NEVER)
+        && context.is_none_or(|context| !context.will_remove(inner, dependencies.names()))
 }
 
 #[inline(always)]
@@ -177,7 +186,7 @@ pub(crate) fn get_arc<T>(
     let restore = typed.from_shortcut.filter(|_| !policy.local.is_zero() && is_simple)?;
     let CompactKey([first, second, third]) = key()?;
     let stamp = TypeStamp::new(typed.erased.id, policy.version);
-    restore(clone_shortcut(target.resolve(None)?, site, stamp, first, second, third)?)
+    restore(clone_shortcut(target.plain()?, site, stamp, first, second, third)?)
 }
 
 /// The key comes word by word, so that it travels in registers.

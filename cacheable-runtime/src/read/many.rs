@@ -11,6 +11,7 @@ use super::permit::{Load, LoadPermit};
 use super::request::Request;
 use super::search::{Lookup, Search};
 use crate::codec::Stored;
+use crate::context::Context;
 use crate::entry::Loaded;
 use crate::error::Overloaded;
 use crate::limiter::{GaveUp, LimiterPermits};
@@ -31,6 +32,8 @@ pub(crate) struct Resolved {
     #[allow(clippy::vec_box, reason = "a single read hands on the same box")]
     pub permits: Vec<Box<LoadPermit>>,
     pub room: LimiterPermits,
+    /// For a body that has no permit at all.
+    pub bare_context: Option<Box<Context>>,
 }
 
 impl Resolved {
@@ -71,7 +74,7 @@ async fn look_up_all(mut requests: Vec<(Place, Box<Request>)>, resolved: &mut Re
             match lookup {
                 Lookup::Hit(value) => resolved.answers.push((place, value)),
                 Lookup::Audit(search) => resolved.add_permit(place, LoadPermit::for_audit(*search)),
-                Lookup::Nothing => {}
+                Lookup::Nothing(context) => resolved.bare_context = context,
                 Lookup::Miss(search) => misses.push((place, Miss::new(*search))),
             }
         }

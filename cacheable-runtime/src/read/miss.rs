@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::permit::{LoadPermit, Ownership};
-use super::request::Purpose;
 use super::search::{Route, Search};
 use crate::codec::Stored;
+use crate::fill::Fill;
 use crate::metrics::Count;
-use crate::result_tags::Watch;
+use crate::plan::Purpose;
 use crate::single_flight::{Flight, FlightResult, Lane, Role, SharedAnswer, Validity};
 use crate::store::{Lock, LockAttempt, LockRequest, Store, StoreError, StoreResult, Waiter};
 use crate::time::{CoarseInstant, SeqNo};
@@ -82,7 +82,8 @@ enum Decision {
 }
 
 impl Miss {
-    pub fn new(search: Search) -> Box<Self> {
+    pub fn new(mut search: Search) -> Box<Self> {
+        search.has_missed = true;
         let owned = Ownership::default();
         Box::new(Self {
             owned,
@@ -103,30 +104,26 @@ impl Miss {
             match self.decide().await {
                 Decision::Answer(value) => Attempt::Answer(value),
                 Decision::Load(lock) => {
-                    let can_store = lock.is_some() && self.prepare_to_store().await;
-                    Attempt::Permit(self.into_permit(lock.filter(|_| can_store)))
+                    let fill = match lock {
+                        Some(lock) => self.begin_fill(lock).await,
+                        None => None,
+                    };
+                    Attempt::Permit(self.into_permit(fill))
                 }
                 Decision::Wait(blocker) => Attempt::Blocked(self, blocker),
             }
         })
     }
 
-    /// Learns what can be learned only between the grant and the body. False if the result could not be stored.
-    async fn prepare_to_store(&mut self) -> bool {
-        self.owned.lag_left = self.search.lag_left().await;
+    async fn begin_fill(&self, lock: Lock) -> Option<Fill> {
         let request = &self.search.request;
-        if request.spec.policy.result_tags == 0 {
-            return true;
-        }
-        if let Ok(Some(store)) = self.search.store() {
-            let lag = request.inner().tuning.replica_lag;
-            self.owned.watch = Watch::start(&request.cache, request.function(), store, lag).await;
-        }
-        self.owned.watch.is_some()
+        // This fails if an eviction has failed since the lock was granted.
+        let store = self.search.store().ok()??;
+        Fill::begin(request.filler(), store, lock, request.inner().tuning.replica_lag).await
     }
 
     async fn decide(&mut self) -> Decision {
-        if self.search.request.purpose.ignores_entry() {
+        if self.search.request.plan.purpose.ignores_entry() {
             return Decision::Load(self.seize_lock().await);
         }
         let lane = match self.patience {
@@ -171,7 +168,7 @@ impl Miss {
     /// For a call that runs its own body in any case. Only one that is to store takes the lock, and waits for no holder.
     async fn seize_lock(&mut self) -> Option<Lock> {
         let request = &self.search.request;
-        if request.purpose == Purpose::Force
+        if request.plan.purpose == Purpose::Force
             && self.search.route == Route::Normal
             && let Ok(Some(store)) = self.search.store()
             && let Ok(LockAttempt::Granted(lock)) = store.lock(&request.spec, LockRequest::Put).await
@@ -236,7 +233,7 @@ impl Miss {
             let Some(store) = self.search.store()?.cloned() else { return Ok(Decision::Load(None)) };
             let request = &self.search.request;
             let has_stale = self.search.can_serve_stale();
-            let wants_to_wait = (request.spec.policy.sync || request.purpose.is_for_loader())
+            let wants_to_wait = (request.spec.policy.sync || request.plan.purpose.is_for_loader())
                 && !has_stale
                 && self.patience == Patience::Full
                 && self.overtaken_loads < MAX_OVERTAKEN_LOADS;
@@ -266,7 +263,7 @@ impl Miss {
                         _ => Validity { current_at: SeqNo::default(), recent_until: found.expires_at },
                     };
                     // A follower that is inside a load could not use it.
-                    if !self.search.may_be_from_lagging_replica(&found) {
+                    if !found.is_provisional {
                         self.share(&found.value, validity);
                     }
                     return Ok(Decision::Answer(found.value));
@@ -279,7 +276,8 @@ impl Miss {
     /// With `queue` and a stale value to serve, the load is left to a worker.
     async fn load_or_queue(&self, store: &Store, lock: Lock) -> StoreResult<Decision> {
         let request = &self.search.request;
-        let Some((queue, argument)) = request.queue.as_ref().filter(|_| self.search.can_serve_stale()) else {
+        let can_queue = self.search.can_serve_stale() && request.may_reload_elsewhere();
+        let Some((queue, argument)) = request.queue.as_ref().filter(|_| can_queue) else {
             return Ok(Decision::Load(Some(lock)));
         };
         store.post_reload(queue, argument).await?;
@@ -300,7 +298,7 @@ impl Miss {
             let deadline = self.search.start_deadline();
             let started = Instant::now();
             // A third load would help nobody. But the bodies around a nested call could be waiting for each other.
-            let has_deadline = self.patience == Patience::Full || self.search.request.context.is_inside_load();
+            let has_deadline = self.patience == Patience::Full || self.search.request.plan.is_nested;
             if has_deadline && started >= deadline {
                 return Waited::TooLong;
             }
@@ -345,9 +343,7 @@ impl Miss {
         };
         if let Some(answer) = result.and_then(|result| self.answer_in(result)) {
             self.search.request.count_hit(Some(Count::Shared));
-            if answer.is_from_backup {
-                self.search.request.context.note_backup();
-            }
+            self.search.request.report(&answer.inputs);
             return Waited::Answer(answer.value.clone());
         }
         match result {
@@ -390,10 +386,10 @@ impl Miss {
         self.into_permit(None)
     }
 
-    fn into_permit(self, lock: Option<Lock>) -> Box<LoadPermit> {
+    fn into_permit(self, fill: Option<Fill>) -> Box<LoadPermit> {
         let Self { mut owned, search, patience, overtaken_loads, .. } = self;
-        let has_left_the_lock = lock.is_none() && overtaken_loads >= MAX_OVERTAKEN_LOADS;
-        owned.lock = lock;
+        let has_left_the_lock = fill.is_none() && overtaken_loads >= MAX_OVERTAKEN_LOADS;
+        owned.fill = fill;
         let is_unlocked = search.route != Route::Normal || patience != Patience::Full || has_left_the_lock;
         Box::new(LoadPermit { owned, search, is_unlocked, was_overtaken: overtaken_loads > 0 })
     }

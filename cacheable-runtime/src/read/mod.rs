@@ -9,25 +9,28 @@
 //!                               body          is running
 //! ```
 //!
+//! The request's `Plan` says how far the call may use the cache.
 //! Before all this, `local_hit` may have answered without an await. `many` takes a batch through the same phases.
 //! `docs/protocol.md` says why each step is safe.
 
 pub(crate) mod local_hit;
 pub(crate) mod many;
 mod miss;
+mod nested;
 mod permit;
 mod request;
 mod search;
 
 use std::time::Duration;
 
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use self::miss::{Attempt, Miss, Waited};
 pub(crate) use self::permit::{Caller, Load, LoadPermit};
-pub(crate) use self::request::{Purpose, Request};
+pub(crate) use self::request::{Request, describe};
 use self::search::{Lookup, Search};
 use crate::codec::Stored;
+use crate::context::Context;
 use crate::error::Overloaded;
 use crate::limiter::{GaveUp, LimiterPermits};
 use crate::rules::{HidesErrors, Rules};
@@ -38,19 +41,19 @@ pub(crate) enum Outcome {
     Answer(Stored),
     /// The caller is to run the body, through [`load`].
     Load(Box<LoadPermit>, LimiterPermits),
-    /// The caller is to run the body as if there were no cache.
-    Skip,
+    /// The caller is to run the body as if there were no cache: in this context, or else in its own.
+    Skip(Option<Box<Context>>),
     /// For `on_overload`.
     Shed(Overloaded),
 }
 
 pub(crate) async fn read(request: Box<Request>) -> Outcome {
     // 1. Look in the store. A miss may bring a stale value along: a backup, or an entry that is due for a refresh.
-    //    A call that expects to miss leaves this to step 2.
+    //    A nested call first makes the bodies around it depend on its entry. A call that expects to miss goes to step 2.
     let lookup = if request.expects_to_miss() { Search::skip_look_up(request) } else { Search::look_up(request).await };
     let mut permit = match lookup {
         Lookup::Hit(value) => return Outcome::Answer(value),
-        Lookup::Nothing => return Outcome::Skip,
+        Lookup::Nothing(context) => return Outcome::Skip(context),
         Lookup::Audit(search) => LoadPermit::for_audit(*search),
         Lookup::Miss(search) => {
             let mut miss = Miss::new(*search);
@@ -97,8 +100,8 @@ pub(crate) async fn load<F: Form>(
     rules: Rules<F::Value, impl Fn(&F::Value) -> Duration, impl Fn(&F::Value) -> bool>,
     hides: impl HidesErrors<F>,
 ) -> F::Output {
-    // 5. Run the body. Its context lets calls inside it see what it holds.
-    let (context, span) = Load::enter(std::slice::from_ref(&load), &room);
+    // 5. Run the body. Its context lets calls inside it see what it holds, and collects what they read.
+    let (context, span) = Load::enter(std::slice::from_ref(&load), &room).unwrap_or_else(no_load);
     // No error is held across an await, so the future is `Send` whatever the error's type.
     let success = match F::split(context.clone().around(body).instrument(span).await) {
         Ok(success) => success,
@@ -115,7 +118,12 @@ pub(crate) async fn load<F: Form>(
     drop(room);
     load.record_time();
     // 7. Store the value if the lock still holds, keep a local copy, and hand the value to the followers.
-    let loaded = rules.apply(load.spec(), F::value(&success), context.has_used_backup());
+    let loaded = rules.apply(load.spec(), F::value(&success), context.close_read_set(1));
     load.finish(loaded).await;
     F::wrap(success)
+}
+
+/// The context and the span of a body that fills no entry.
+pub(crate) fn no_load() -> (Context, Span) {
+    (Context::current(), Span::none())
 }

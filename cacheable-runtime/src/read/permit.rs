@@ -8,18 +8,18 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::request::Purpose;
 use super::search::{Route, Search, Stale};
 use crate::codec::Stored;
 use crate::context::{Body, Context};
 use crate::entry::{EntrySpec, Loaded};
-use crate::inner::Cache;
+use crate::fill::Fill;
 use crate::invalidator::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::metrics::Count;
-use crate::result_tags::Watch;
+use crate::plan::Purpose;
+use crate::read_set::{Dependencies, Gap, Inputs, ReadSet};
 use crate::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
-use crate::store::{Lock, Removal, Writer};
+use crate::store::{Removal, Writer};
 use crate::time::{CoarseInstant, SeqNo};
 use crate::trace::{self, Tier};
 
@@ -30,18 +30,14 @@ const RETRY_COOLDOWN: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Ownership {
     /// Only its holder may store the result.
-    pub lock: Option<Lock>,
-    /// For `replica_lag`: read after the lock was granted.
-    pub lag_left: Duration,
-    /// For tags from the result: started after the lock was granted.
-    pub watch: Option<Box<Watch>>,
+    pub fill: Option<Fill>,
     pub leader: Option<Leader>,
 }
 
 impl Ownership {
     /// Hands a result to the followers. The lock is freed first, or the next leader would find it held.
     pub fn complete(&mut self, result: impl Into<FlightResult>) {
-        self.lock = None;
+        self.fill = None;
         if let Some(leader) = self.leader.take() {
             leader.complete(result.into());
         }
@@ -122,7 +118,7 @@ impl LoadPermit {
 
     /// For a call that was queued for room. Without the lock, it cannot know that nobody has stored the entry since.
     pub(super) fn look_again(&mut self) -> BoxFuture<'_, Option<Stored>> {
-        Box::pin(async { if self.owned.lock.is_none() { self.search.look_again().await } else { None } })
+        Box::pin(async { if self.owned.fill.is_none() { self.search.look_again().await } else { None } })
     }
 
     /// For a load in a task, which outlives the bodies around this call and so holds nothing of theirs.
@@ -153,27 +149,26 @@ impl Load {
     }
 
     /// Counts one run of the body that loads all of these, and gives its context and tracing span.
-    pub fn enter(all: &[Self], room: &LimiterPermits) -> (Context, Span) {
-        let Some(first) = all.first() else { return (Context::current(), Span::none()) };
-        let request = &first.permit.search.request;
+    pub fn enter(all: &[Self], room: &LimiterPermits) -> Option<(Context, Span)> {
+        let request = &all.first()?.permit.search.request;
         request.function().count(Count::Loads);
         if all.iter().any(|load| load.permit.is_unlocked) {
             request.function().count(Count::Unlocked);
         }
         let body = Body {
-            cache: Cache::clone(&request.cache),
-            keys: all.iter().map(|load| load.spec().key.clone()).collect(),
-            tags: Default::default(),
-            is_load: true,
+            loaded: all.iter().map(|load| load.spec().key.clone()).collect(),
+            read_set: (request.plan.purpose != Purpose::Uncached).then(ReadSet::default),
             has_reads: request.spec.policy.has_reads(),
-            has_used_backup: false.into(),
             permit_of: room.function.as_ref().map(|_| request.site),
             has_unlocked_permit: room.unlocked.is_some(),
-            outer: request.context.body.clone(),
+            ..request.context.new_body(&request.cache)
         };
         let (function, key) = (request.function().name, request.function().shown(&request.spec.key));
         let span = tracing::debug_span!(parent: &request.span, "cache.load", function, %key);
-        (Context { body: Some(Arc::new(body)), loader_call: None, ..request.context.clone() }, span)
+        Some((
+            Context { body: Some(Arc::new(body)), loader_call: None, ..request.context.passing_on(&request.cache) },
+            span,
+        ))
     }
 
     pub fn record_time(&self) {
@@ -189,70 +184,64 @@ impl Load {
 
     /// The body has succeeded. Stores its result and shares it with the followers.
     pub fn finish(mut self, mut loaded: Loaded) -> BoxFuture<'static, ()> {
-        loaded.lag_left = self.permit.owned.lag_left;
         Box::pin(async move {
+            self.complete_inputs(&mut loaded).await;
             let value = match loaded.stored() {
                 Ok(value) => value,
                 Err(limit) => return self.refuse(&limit),
             };
             let search = &self.permit.search;
             let request = &search.request;
-            if value.is_none() && !request.purpose.is_for_loader() {
+            if value.is_none() && !request.plan.purpose.is_for_loader() {
                 request.count_absence();
             }
             if let Some(Stale::Audited(cached, id)) = &search.stale {
-                if !loaded.is_from_backup {
+                if loaded.inputs.gap != Some(Gap::Backup) && loaded.inputs.short_ttl.is_none() {
                     request.inner().auditor.compare(request.function(), &request.spec, id, cached, &value);
                 }
                 return;
             }
-            // A result that was built from a backup leaves this entry's own backup alone.
-            let stored_at = match self.permit.owned.lock.take().filter(|_| !loaded.is_from_backup) {
-                Some(lock) => self.store(lock, &loaded, &value).await,
-                None => None,
-            };
-            let request = &self.permit.search.request;
-            match stored_at {
-                _ if request.purpose != Purpose::Force => {}
-                Some(_) => request.inner().near.invalidate(&request.spec.key, Removal::Evict),
-                // The caller has asked for the old entry to go. If this fails too, it is replayed.
-                None => drop(request.inner().invalidator.deliver(vec![self.eviction()]).await),
+            let stored_at = self.store(&loaded, &value).await;
+            if self.writer() == Writer::Refresh {
+                let (inner, key) = (self.permit.search.request.inner(), &self.spec().key);
+                match stored_at {
+                    Some(_) => inner.invalidator.note_replaced(key),
+                    // The caller has asked for the old entry to go. If this fails too, it is replayed.
+                    None => drop(inner.invalidator.deliver(vec![self.eviction()]).await),
+                }
             }
-            let current_at = stored_at.unwrap_or(self.began);
-            let recent_until = match loaded.lag_left {
-                Duration::ZERO => self.began_at + self.spec().outage_ttl - CoarseInstant::LAG,
-                _ => CoarseInstant::PAST,
-            };
-            let validity = Validity { current_at, recent_until };
-            let answer = self.permit.search.shared_answer(&value, validity);
-            self.permit.owned.complete(SharedAnswer { is_from_backup: loaded.is_from_backup, ..answer });
+            self.share(&value, loaded.inputs, stored_at.unwrap_or(self.began));
         })
     }
 
-    /// Gives the latest point at which the value is known to have been current, or `None` if the store refused it.
-    async fn store(&mut self, mut lock: Lock, loaded: &Loaded, value: &Stored) -> Option<SeqNo> {
+    async fn complete_inputs(&mut self, loaded: &mut Loaded) {
         let LoadPermit { owned, search, .. } = &mut *self.permit;
-        let mut with_result_tags = None;
-        if let Some(watch) = &owned.watch {
-            let request = &search.request;
-            let (spec, cells) =
-                watch.finish(&request.cache, request.function(), &mut lock, &request.spec, loaded).await?;
-            search.local_tags = search.local_tags.and(&cells);
-            with_result_tags = Some(spec);
+        match &owned.fill {
+            Some(fill) => fill.complete_inputs(search.request.filler(), loaded).await,
+            None if search.request.spec.policy.result_tags != 0 => {
+                loaded.inputs.gap = loaded.inputs.gap.max(Some(Gap::Overtaken));
+            }
+            None => {}
         }
-        let (inner, spec) = (search.request.inner(), with_result_tags.as_ref().unwrap_or(&search.request.spec));
+        search.adopt(&loaded.inputs);
+    }
+
+    fn writer(&self) -> Writer {
+        let plan = self.permit.search.request.plan;
+        // A nested call has expired the old entry already.
+        let replaces_entry = plan.purpose == Purpose::Force && !plan.is_nested;
+        if replaces_entry { Writer::Refresh } else { Writer::Load { began_at: self.began_at } }
+    }
+
+    /// Gives the latest point at which the value is known to have been current, or `None` if it was not stored.
+    async fn store(&mut self, loaded: &Loaded, value: &Stored) -> Option<SeqNo> {
+        let (fill, search) = (self.permit.owned.fill.take()?, &self.permit.search);
+        let (inner, spec) = (search.request.inner(), &search.request.spec);
         let sent = inner.near.sequence.next();
         let sent_at = inner.local.now();
-        let writer = match search.request.purpose {
-            Purpose::Force => Writer::Refresh,
-            _ => Writer::Load { began_at: self.began_at },
-        };
-        let saved = lock.store(spec, loaded, writer).await.ok()?;
-        if let Some(reason) = saved.refusal {
-            search.request.function().count_unstorable(&spec.key, &reason);
-        }
-        // A value from a replica that was behind must not reach a call that begins after the replica has caught up.
-        if !saved.is_accepted || search.route != Route::Normal || !loaded.lag_left.is_zero() {
+        let saved = fill.store(search.request.filler(), loaded, self.writer()).await?.ok()?;
+        // A provisional value must not reach a call that begins after the commit, or after the replica has caught up.
+        if !saved.is_accepted || search.route != Route::Normal || loaded.inputs.short_ttl.is_some() {
             return saved.is_accepted.then_some(self.began);
         }
         if let Some(ttls) = saved.ttls {
@@ -260,8 +249,25 @@ impl Load {
             search.keep_copy(value, spec.refresh_at(value, expires_at, ttls.value), self.began);
         }
         // No eviction reached the store between the lock and now. But this process may have evicted a tag that the
-        // store has not confirmed yet.
-        Some(if search.local_tags.are_alive() { sent } else { self.began })
+        // store has not confirmed yet, and the follower may have given up a token.
+        let is_followed = |all: &Dependencies| inner.following.vouches_for(&all.followed, self.began_at);
+        let is_current = search.local_tags.are_alive() && loaded.inputs.dependencies.as_deref().is_none_or(is_followed);
+        Some(if is_current { sent } else { self.began })
+    }
+
+    /// Hands the value to the followers.
+    fn share(&mut self, value: &Stored, inputs: Inputs, current_at: SeqNo) {
+        if inputs.gap == Some(Gap::TenantInShared) {
+            return self.give_up();
+        }
+        let is_tracked = matches!(inputs.gap, None | Some(Gap::NoTokens | Gap::Backup));
+        let recent_until = if is_tracked && inputs.short_ttl.is_none() {
+            self.began_at + self.spec().outage_ttl - CoarseInstant::LAG
+        } else {
+            CoarseInstant::PAST
+        };
+        let answer = self.permit.search.shared_answer(value, Validity { current_at, recent_until });
+        self.permit.owned.complete(SharedAnswer { inputs, ..answer });
     }
 
     /// The body has failed. Gives the stale value, if there is one to answer with.
@@ -277,7 +283,7 @@ impl Load {
     /// since the error may not be `Send`.
     pub fn discard_stale(&mut self) {
         let search = &mut self.permit.search;
-        let purpose = search.request.purpose;
+        let purpose = search.request.plan.purpose;
         let had_stale = search.stale.take().is_some() | search.last_resort.take().is_some();
         // The other calls pass over an entry that is there.
         if had_stale || purpose.ignores_entry() || purpose == Purpose::Refresh {
@@ -292,7 +298,7 @@ impl Load {
     /// The body's result can be neither stored nor shared.
     pub fn refuse(&mut self, reason: &dyn std::fmt::Display) {
         self.permit.search.request.function().count_unstorable(&self.spec().key, reason);
-        if self.permit.search.request.purpose == Purpose::Force {
+        if self.permit.search.request.plan.purpose == Purpose::Force {
             self.discard_stale();
         }
         self.give_up();
@@ -300,8 +306,8 @@ impl Load {
 
     fn give_up(&mut self) {
         let LoadPermit { owned, search, .. } = &mut *self.permit;
-        if let Some(lock) = owned.lock.take().filter(|_| search.stale.is_some()) {
-            lock.cool_down(RETRY_COOLDOWN);
+        if let Some(fill) = owned.fill.take().filter(|_| search.stale.is_some()) {
+            fill.cool_down(RETRY_COOLDOWN);
         }
         owned.complete(FlightResult::Failed);
     }

@@ -5,13 +5,17 @@ use std::sync::Arc;
 
 use tracing::Span;
 
-use crate::context::{Context, Target};
+use crate::context::Context;
 use crate::entry::{Declared, EntrySpec};
 use crate::error::Overloaded;
+use crate::fill::Filler;
 use crate::inner::{Cache, Inner};
-use crate::metrics::{Count, Function, Site};
+use crate::metrics::{Count, Function, Site, Warning};
 use crate::namespace::Namespace;
-use crate::policy::Standing;
+use crate::plan::{Call, Plan, Purpose, Surroundings};
+use crate::policy::Policy;
+use crate::read_set::{Dependencies, Inputs};
+use crate::target::Target;
 use crate::time::{CoarseInstant, SeqNo};
 use crate::trace::{self, Tier};
 
@@ -21,7 +25,7 @@ pub(crate) struct Request {
     pub(super) site: &'static Site,
     pub spec: EntrySpec,
     pub(super) context: Context,
-    pub(super) purpose: Purpose,
+    pub(super) plan: Plan,
     /// The call may take only answers that were current after this.
     pub(super) began: SeqNo,
     pub(super) began_at: CoarseInstant,
@@ -32,74 +36,59 @@ pub(crate) struct Request {
     pub filter: Option<(&'static str, String)>,
     /// The reload queue's name, and the message to post there.
     pub queue: Option<(&'static str, Vec<u8>)>,
+    /// The follower's tokens for its `reads`. Only a nested call has them.
+    pub followed: Vec<u64>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
-    /// The application wants a value.
-    Call,
-    /// The same, but a hit also runs the body, to compare the two.
-    Audit,
-    /// A `Loader` wants the entry to be there. It waits for other processes, and takes no stale value for an answer.
-    Warm,
-    /// The same, but it reloads the entry that is there when it starts.
-    Refresh,
-    /// Inside `refreshing`: it loads and stores, whatever is there and whoever else is loading.
-    Force,
-    /// It takes a fresh entry. Without one it waits for nobody, and stores nothing.
-    Peek,
-    /// Caching is turned off. It runs its own body, within the limits.
-    Uncached,
-}
-
-impl Purpose {
-    pub fn is_for_loader(self) -> bool {
-        matches!(self, Self::Warm | Self::Refresh)
-    }
-
-    pub(super) fn ignores_entry(self) -> bool {
-        matches!(self, Self::Force | Self::Uncached)
-    }
-
-    /// What becomes of it here. `None` if the call is to skip the cache.
-    fn in_context(self, context: &Context, is_caching: bool) -> Option<Self> {
-        if self == Self::Peek || context.deferred.is_some() {
-            return (is_caching && !context.is_refreshing).then_some(Self::Peek);
-        }
-        Some(match &context.loader_call {
-            _ if !is_caching => Self::Uncached,
-            _ if context.is_refreshing => Self::Force,
-            Some(call) if call.is_refresh => Self::Refresh,
-            Some(_) => Self::Warm,
-            None => self,
-        })
+/// What [`Plan::new`] asks of a call.
+#[inline(always)]
+pub(crate) fn describe(
+    target: Target<'_>,
+    cache: &Cache,
+    function: &Function,
+    policy: &Policy,
+    purpose: Purpose,
+) -> Call {
+    Call {
+        purpose,
+        is_wanted: target.is_wanted,
+        has_key: true,
+        is_on: cache.inner.caches(function),
+        lacks_tenant: cache.lacks_tenant(),
+        transaction: target.transaction,
+        standing: policy.standing,
     }
 }
 
 impl Request {
-    /// `None` if the call is to skip the cache. It is boxed, since every phase hands it on.
+    /// `None` if there is no cache. It is boxed, since every phase hands it on.
     #[inline(never)]
     pub fn new(target: Target<'_>, site: &'static Site, declared: Declared<'_>, purpose: Purpose) -> Option<Box<Self>> {
         let cache = target.cache()?;
         let context = Context::current();
         let inner = &cache.inner;
         let function = inner.functions.of(site);
-        // A transaction evicts nothing for `reads`, so it could not know which hits it has made old.
-        let hides_writes = declared.policy.has_reads() && context.deferred.is_some();
-        let is_caching = inner.caches(function) && declared.policy.standing != Standing::Unfollowed && !hides_writes;
-        let tags = declared.all_tags(cache.own_namespace(), function)?;
+        let tags = declared.all_tags(cache.own_namespace(), function);
+        let call = Call { has_key: tags.is_some(), ..describe(target, &cache, function, declared.policy, purpose) };
         // Allocated first, so that it is not built on the stack and then copied.
         let mut request = Box::write(
             Box::new_uninit(),
             Self {
-                spec: EntrySpec::with_tags(declared, tags, cache.own_namespace(), function, &inner.tuning),
-                purpose,
+                spec: EntrySpec::with_tags(
+                    declared,
+                    tags.unwrap_or_default(),
+                    cache.own_namespace(),
+                    function,
+                    &inner.tuning,
+                ),
+                plan: Plan::new(call, Surroundings::default()),
                 span: Span::none(),
                 began: inner.near.sequence.current(),
                 began_at: inner.local.now(),
                 can_shed: false,
                 filter: None,
                 queue: None,
+                followed: Vec::new(),
                 cache,
                 site,
                 context,
@@ -108,14 +97,55 @@ impl Request {
         if trace::may_be_wanted() {
             request.span = trace::call(request.function().name, request.function().shown(&request.spec.key));
         }
-        let Self { context, cache, spec, span, .. } = &*request;
-        let purpose = purpose.in_context(context, is_caching);
-        let Some(purpose) = purpose.filter(|_| !context.skips_cache(cache, &spec.key, declared.tags)) else {
-            trace::conclude(span, "bypass", Tier::Body);
-            return None;
-        };
-        request.purpose = purpose;
+        let Self { context, cache, spec, .. } = &*request;
+        request.plan = Plan::new(call, context.surroundings(&cache.inner, &spec.key, || &spec.tags));
+        if request.plan.bypass.is_some() {
+            request.note_bypass();
+        }
         Some(request)
+    }
+
+    #[cold]
+    fn note_bypass(&self) {
+        match self.plan.bypass.filter(|bypass| bypass.is_doubt()).map(|bypass| bypass.advice()) {
+            Some(Some(advice)) => self.function().count_for_reason(Count::Bypassed, Warning::Bypassed, advice),
+            Some(None) => self.function().count(Count::Bypassed),
+            None => {}
+        }
+    }
+
+    pub fn is_nested(&self) -> bool {
+        self.plan.is_nested
+    }
+
+    /// Tells the bodies around the call.
+    pub(super) fn report(&self, inputs: &Inputs) {
+        if self.plan.is_nested {
+            self.context.report(&self.cache, &self.spec.key, inputs);
+        }
+    }
+
+    /// Whether the call may have a value with these dependencies. Its plan could not say, since only the value names them.
+    pub(super) fn accepts(&self, dependencies: &Dependencies) -> bool {
+        !self.context.will_remove(self.inner(), dependencies.names())
+    }
+
+    /// Whether a reload may leave the caller's task. In a namespace, the body may find its tenant in a task-local.
+    pub fn may_reload_elsewhere(&self) -> bool {
+        self.namespace().is_none() || self.inner().tuning.wrap_tasks.is_some()
+    }
+
+    /// The context of a body that runs without the cache. `None` if that is the caller's own.
+    pub fn context_of_bare_body(&self) -> Option<Box<Context>> {
+        self.namespace().map(|_| Box::new(self.context.passing_on(&self.cache)))
+    }
+
+    pub(super) fn filler(&self) -> Filler<'_> {
+        Filler { cache: &self.cache, function: self.function(), spec: &self.spec }
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.cache
     }
 
     pub fn inner(&self) -> &Inner {
@@ -133,7 +163,8 @@ impl Request {
     /// A call with a backup to read, or a filter to ask, must first know that there is no entry.
     pub(super) fn expects_to_miss(&self) -> bool {
         self.function().miss_streak.is_long()
-            && self.purpose == Purpose::Call
+            && self.plan.purpose == Purpose::Call
+            && !self.plan.is_nested
             && self.filter.is_none()
             && self.spec.policy.fallback.is_zero()
     }
@@ -167,11 +198,11 @@ impl Request {
         let (outcome, tier) = match kind {
             Count::Filtered => ("filtered", Tier::Filter),
             Count::Shed => ("shed", Tier::Body),
-            _ if self.purpose.ignores_entry() => ("bypass", Tier::Body),
+            _ if self.plan.purpose.ignores_entry() => ("bypass", Tier::Body),
             _ => ("miss", Tier::Body),
         };
         trace::conclude(&self.span, outcome, tier);
-        if !self.purpose.is_for_loader() {
+        if !self.plan.purpose.is_for_loader() {
             self.inner().sampler.saw_miss(&self.spec.key, self.context.caller.as_deref());
         }
     }

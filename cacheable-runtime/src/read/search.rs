@@ -5,16 +5,21 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::request::{Purpose, Request};
+use super::nested;
+use super::request::Request;
 use crate::codec::Stored;
+use crate::context::Context;
 use crate::key::Key;
 use crate::metrics::{Count, Warning};
 use crate::near::CopyGuard;
+use crate::plan::Purpose;
 use crate::policy::Standing;
+use crate::read_set::{Dependencies, Gap, Inputs};
 use crate::single_flight::{FlightResult, Lane, Role, SharedAnswer, Validity};
 use crate::store::{EntryId, Found, Part, Seen, Store, StoreError, StoreResult};
-use crate::table::{LogMark, TagCells};
+use crate::table::TagCells;
 use crate::time::{CoarseInstant, SeqNo};
+use crate::trace::{self, Tier};
 
 /// A request, and what it has learned so far.
 pub(crate) struct Search {
@@ -27,10 +32,11 @@ pub(crate) struct Search {
     pub(super) rejected: Option<EntryId>,
     /// The tags in the near cache, captured before the read or load that they guard.
     pub(super) local_tags: TagCells,
-    /// Taken with them, for the tags that an entry names itself.
-    log_mark: LogMark,
+    /// Those of the value that it has found or loaded. Their cells are among `local_tags`.
+    dependencies: Option<Arc<Dependencies>>,
     /// It has skipped the first look, so the store may have a fresh entry.
     pub(super) has_not_looked: bool,
+    pub(super) has_missed: bool,
     /// When the call's `wait` runs out. It counts from the first wait.
     pub(super) deadline: Option<Instant>,
 }
@@ -60,16 +66,14 @@ pub(super) enum Lookup {
     Hit(Stored),
     Audit(Box<Search>),
     Miss(Box<Search>),
-    /// A peek found no entry, and the cache does no more for it.
-    Nothing,
+    /// The cache does no more for the call. Its body runs in this context, or else in its own.
+    Nothing(Option<Box<Context>>),
 }
 
 impl Search {
     fn new(request: Box<Request>) -> Self {
         let route = match request.spec.policy.standing {
-            Standing::Lapsed if request.inner().store.is_shared() && !request.context.is_inside_load() => {
-                Route::Degraded
-            }
+            Standing::Lapsed if request.inner().store.is_shared() && !request.plan.is_nested => Route::Degraded,
             Standing::Lapsed => Route::Bypass,
             _ => Route::Normal,
         };
@@ -78,10 +82,11 @@ impl Search {
             route,
             stale: None,
             last_resort: None,
-            log_mark: LogMark::default(),
+            dependencies: None,
             rejected: None,
             local_tags: TagCells::default(),
             has_not_looked: false,
+            has_missed: false,
             deadline: None,
         }
     }
@@ -92,12 +97,20 @@ impl Search {
 
     pub(super) async fn look_up(request: Box<Request>) -> Lookup {
         let mut search = Self::new(request);
-        if search.request.purpose.ignores_entry() {
-            return Lookup::Miss(Box::new(search));
+        if search.request.plan.is_nested
+            && let Err(error) = Box::pin(nested::depend_on_entry(&mut search.request)).await
+        {
+            search.fall_back(&error);
         }
-        // A replica that is behind would make a right entry look wrong.
-        if search.request.purpose == Purpose::Audit && !Box::pin(search.lag_left()).await.is_zero() {
-            search.request.purpose = Purpose::Call;
+        match search.request.plan.purpose {
+            Purpose::Bare => {
+                trace::conclude(&search.request.span, "bypass", Tier::Body);
+                return Lookup::Nothing(search.request.context_of_bare_body());
+            }
+            Purpose::Force | Purpose::Uncached => return Lookup::Miss(Box::new(search)),
+            // A replica that is behind would make a right entry look wrong.
+            Purpose::Audit if Box::pin(search.may_read_old_rows()).await => search.request.plan.purpose = Purpose::Call,
+            _ => {}
         }
         let found = loop {
             match search.read_entry().await {
@@ -106,12 +119,12 @@ impl Search {
             }
         };
         match found {
-            None if search.request.purpose == Purpose::Peek => {
+            None if search.request.plan.purpose == Purpose::Peek => {
                 search.request.count_miss(Count::Misses);
-                Lookup::Nothing
+                Lookup::Nothing(search.request.context_of_bare_body())
             }
             None => Lookup::Miss(Box::new(search)),
-            Some(found) if search.request.purpose == Purpose::Audit => {
+            Some(found) if search.request.plan.purpose == Purpose::Audit => {
                 Lookup::Audit(Box::new(Self { stale: Some(Stale::Audited(found.value, found.id)), ..search }))
             }
             Some(found) => Lookup::Hit(search.count_hit(found)),
@@ -120,7 +133,7 @@ impl Search {
 
     /// Gives the entry if it is fresh by now.
     pub(super) async fn look_again(&mut self) -> Option<Stored> {
-        if self.request.purpose != Purpose::Call {
+        if self.request.plan.purpose != Purpose::Call {
             return None;
         }
         let found = self.read_value().await.ok()??;
@@ -141,7 +154,7 @@ impl Search {
             return Ok(found);
         }
         // Each call reads the backup itself: one that was read before the call began may have been evicted since.
-        let wants_backup = !self.request.spec.policy.fallback.is_zero() && self.request.purpose != Purpose::Peek;
+        let wants_backup = !self.request.spec.policy.fallback.is_zero() && self.request.plan.purpose != Purpose::Peek;
         if wants_backup && self.request.spec.policy.standing == Standing::Lapsed {
             self.last_resort = Box::pin(self.read_last_resort()).await;
         } else if wants_backup && self.stale.is_none() {
@@ -158,10 +171,11 @@ impl Search {
     async fn read_last_resort(&self) -> Option<Stored> {
         let (inner, spec) = (self.request.inner(), &self.request.spec);
         inner.invalidator.check_delivered(&spec.key, &spec.tags).ok()?;
-        if let Seen::Usable(backup) = inner.store.get(spec, Part::Backup).await.ok()?? {
-            Some(backup.value)
-        } else {
-            None
+        match inner.store.get(spec, Part::Backup).await.ok()?? {
+            Seen::Usable(backup) if backup.id.dependencies.as_deref().is_none_or(|all| self.is_unevicted(all)) => {
+                Some(backup.value)
+            }
+            _ => None,
         }
     }
 
@@ -169,10 +183,23 @@ impl Search {
     #[inline(always)]
     fn may_trust(&self, found: &Found) -> bool {
         let (inner, spec) = (self.request.inner(), &self.request.spec);
-        let is_delivered = |tags: &Arc<Vec<Key>>| inner.invalidator.check_delivered(&spec.key, tags).is_ok();
         // A new connection may have reached a server that lacks evictions.
         let has_reconnected = matches!(spec.policy.standing, Standing::Current { connections } if connections != inner.store.connections());
-        !has_reconnected && found.id.result_tags.as_ref().is_none_or(is_delivered)
+        !has_reconnected && found.id.dependencies.as_deref().is_none_or(|all| self.may_trust_dependencies(all))
+    }
+
+    fn may_trust_dependencies(&self, dependencies: &Dependencies) -> bool {
+        // An entry of degraded mode is too short-lived to need the follower.
+        let is_followed = self.route == Route::Degraded
+            || self.request.inner().following.vouches_for(&dependencies.followed, self.request.began_at);
+        is_followed && self.is_unevicted(dependencies)
+    }
+
+    /// False if this process has evicted one of them, or is about to, and the store may not know yet.
+    fn is_unevicted(&self, dependencies: &Dependencies) -> bool {
+        let is_pending =
+            self.route != Route::Degraded && self.request.inner().invalidator.is_pending(dependencies.names());
+        !is_pending && self.request.accepts(dependencies)
     }
 
     async fn read_value(&mut self) -> StoreResult<Option<Found>> {
@@ -180,8 +207,16 @@ impl Search {
         if !self.request.spec.policy.local.is_zero() {
             self.capture_tags();
         }
-        Ok(match self.get(Part::Value).await? {
-            Some(Seen::Usable(found)) if self.request.purpose == Purpose::Refresh => {
+        let mut seen = self.get(Part::Value).await?;
+        if let Some(Seen::Usable(Found { id: EntryId { dependencies: Some(dependencies), .. }, .. })) = &seen
+            && !dependencies.followed.is_empty()
+            && let Some(polled_at) = Box::pin(self.request.inner().following.first_poll()).await
+        {
+            self.request.began_at = polled_at;
+            seen = self.get(Part::Value).await?;
+        }
+        Ok(match seen {
+            Some(Seen::Usable(found)) if self.request.plan.purpose == Purpose::Refresh => {
                 self.rejected = Some(found.id);
                 None
             }
@@ -193,8 +228,8 @@ impl Search {
         let request = &self.request;
         !request.spec.policy.local.is_zero()
             && self.route == Route::Normal
-            && request.purpose == Purpose::Call
-            && !request.context.is_inside_load()
+            && request.plan.purpose == Purpose::Call
+            && !request.plan.is_nested
             && request.inner().near.is_coherent()
     }
 
@@ -206,7 +241,7 @@ impl Search {
             Role::Leader(leader) => {
                 let found = self.read_value().await?;
                 let recent_until = match &found {
-                    Some(found) if self.may_be_from_lagging_replica(found) => found.expires_at,
+                    Some(found) if found.is_provisional => found.expires_at,
                     _ => CoarseInstant::NEVER,
                 };
                 let validity = Validity { current_at: SeqNo::default(), recent_until };
@@ -237,6 +272,7 @@ impl Search {
         let is_recent = request.began_at < answer.validity.recent_until && answer.tags.are_alive();
         (is_current || (accepts_recent && is_recent))
             && request.spec.check_value(&answer.value, answer.entry_type, answer.instance).is_ok()
+            && answer.inputs.dependencies.as_deref().is_none_or(|dependencies| request.accepts(dependencies))
     }
 
     async fn get(&self, part: Part) -> StoreResult<Option<Seen>> {
@@ -261,7 +297,7 @@ impl Search {
         self.request.function().miss_streak.end();
         let is_outage =
             self.route == Route::Normal && self.request.inner().store.is_outage(&self.request.spec.key, error);
-        self.route = if is_outage && !self.request.context.is_inside_load() { Route::Degraded } else { Route::Bypass };
+        self.route = if is_outage && !self.request.plan.is_nested { Route::Degraded } else { Route::Bypass };
     }
 
     /// Gives the entry if it is fresh, and keeps a copy of it. Otherwise it is rejected, and may become the stale value.
@@ -277,20 +313,19 @@ impl Search {
                 return None;
             }
         };
-        // The load around this call may have begun after its own key's lag, and would keep the value for a whole TTL.
-        let is_too_short = self.may_be_from_lagging_replica(&found) && self.request.context.is_inside_load();
-        if is_too_short || !self.may_trust(&found) {
+        // The load around this call may have begun after the hold or the lag, and would keep the value for a whole TTL.
+        if (found.is_provisional && self.request.plan.is_nested) || !self.may_trust(&found) {
             self.rejected = Some(found.id);
             return None;
         }
-        if let Some(tags) = found.id.result_tags.as_ref().filter(|_| !self.request.spec.policy.local.is_zero()) {
-            let cells = self.request.inner().local.capture_tags_at(tags, self.log_mark, Duration::ZERO);
-            self.local_tags = self.local_tags.and(&cells);
+        self.dependencies = None;
+        if let Some(dependencies) = &found.id.dependencies {
+            self.adopt_found(dependencies, found.is_from_memory, read_at);
         }
         let spec = &self.request.spec;
         let refresh_at = spec.refresh_at(&found.value, found.expires_at, found.ttl);
         let can_be_due = self.route == Route::Normal && found.value.is_some() && !spec.policy.refresh_ahead.is_zero();
-        if can_be_due && self.request.purpose != Purpose::Peek && refresh_at <= self.request.inner().local.now() {
+        if can_be_due && self.request.plan.purpose != Purpose::Peek && refresh_at <= self.request.inner().local.now() {
             self.stale = Some(Stale::DueForRefresh(found.value));
             self.rejected = Some(found.id);
             return None;
@@ -299,22 +334,36 @@ impl Search {
         Some(found)
     }
 
-    /// For `replica_lag`: how much longer a replica may lack a write of the entry.
-    pub(super) async fn lag_left(&self) -> Duration {
-        let lag = self.request.inner().tuning.replica_lag;
-        match self.store() {
-            _ if lag.is_zero() => lag,
-            Ok(Some(store)) => store.lag_left(&self.request.spec, lag).await,
-            // An eviction has failed since the lock was granted.
-            _ => Duration::from_millis(1),
+    fn adopt_found(&mut self, found: &Arc<Dependencies>, is_from_memory: bool, read_at: SeqNo) {
+        let request = &self.request;
+        // Only a copy, a body around the call or a flight passes the value on, and needs the cells.
+        let is_passed_on = !request.spec.policy.local.is_zero() || request.plan.is_nested || self.has_missed;
+        let dependencies = if is_from_memory || !is_passed_on {
+            Arc::clone(found)
+        } else {
+            let names: Vec<Key> = found.names().cloned().collect();
+            Arc::new(Dependencies {
+                cells: request.inner().near.capture_since(&names, read_at),
+                ..Dependencies::clone(found)
+            })
+        };
+        self.adopt(&Inputs { dependencies: Some(dependencies), ..Inputs::default() });
+    }
+
+    /// The call is to answer with a value that has these inputs.
+    pub(super) fn adopt(&mut self, inputs: &Inputs) {
+        self.request.report(inputs);
+        self.dependencies.clone_from(&inputs.dependencies);
+        if let Some(dependencies) = &inputs.dependencies {
+            self.local_tags = self.local_tags.and(&dependencies.cells);
         }
     }
 
-    /// Only its short life shows it.
-    #[inline(always)]
-    pub(super) fn may_be_from_lagging_replica(&self, found: &Found) -> bool {
-        let lag = self.request.inner().tuning.replica_lag;
-        !lag.is_zero() && !found.ttl.is_zero() && found.ttl <= lag + Duration::from_millis(1)
+    /// For `replica_lag`: whether a replica may still lack a write of the entry.
+    async fn may_read_old_rows(&self) -> bool {
+        let (inner, spec) = (self.request.inner(), &self.request.spec);
+        let lag = inner.tuning.replica_lag;
+        !lag.is_zero() && inner.store.lag_left(&spec.key, &spec.tags, lag).await.is_some()
     }
 
     fn count_unreadable(&self, reason: &dyn std::fmt::Display) {
@@ -324,10 +373,7 @@ impl Search {
     }
 
     pub(super) fn capture_tags(&mut self) {
-        self.local_tags = self.request.inner().near.capture_tags(&self.request.spec.tags);
-        if self.request.spec.policy.result_tags != 0 {
-            self.log_mark = self.request.inner().local.mark_tag_log();
-        }
+        self.local_tags = self.request.inner().local.capture_tags(&self.request.spec.tags);
     }
 
     /// For `local`. The value was current at `current_at`.
@@ -336,9 +382,8 @@ impl Search {
         if spec.policy.local.is_zero() || self.route != Route::Normal || !inner.store.is_shared() {
             return;
         }
-        if let Err(reason) =
-            inner.near.keep_copy(spec, value, fresh_until, CopyGuard { current_at, tags: &self.local_tags })
-        {
+        let guard = CopyGuard { current_at, tags: &self.local_tags, dependencies: self.dependencies.as_ref() };
+        if let Err(reason) = inner.near.keep_copy(spec, value, fresh_until, guard) {
             self.request.function().warn_once(Warning::NoLocalCopy, &spec.key, &reason);
         }
     }
@@ -357,7 +402,7 @@ impl Search {
     }
 
     pub(super) fn can_serve_stale(&self) -> bool {
-        self.stale.is_some() && !self.request.purpose.is_for_loader()
+        self.stale.is_some() && !self.request.plan.purpose.is_for_loader()
     }
 
     /// Gives the stale value, if the call has one and may use it, and counts a hit.
@@ -370,24 +415,20 @@ impl Search {
     pub(super) fn stale_answer(&self) -> Option<Stored> {
         match self.stale.as_ref().filter(|_| self.can_serve_stale())? {
             Stale::Backup(value) => {
-                self.request.context.note_backup();
+                self.request.report(&Inputs::of_gap(Gap::Backup));
                 Some(value.clone())
             }
             Stale::DueForRefresh(value) | Stale::Audited(value, _) => Some(value.clone()),
         }
     }
 
-    pub(super) fn shared_answer(&self, value: &Stored, mut validity: Validity) -> SharedAnswer {
+    pub(super) fn shared_answer(&self, value: &Stored, validity: Validity) -> SharedAnswer {
         let spec = &self.request.spec;
-        // Its tags from the result may not be among `local_tags`.
-        if spec.policy.result_tags != 0 {
-            validity.recent_until = CoarseInstant::PAST;
-        }
         SharedAnswer {
             value: value.clone(),
             entry_type: spec.entry_type,
             instance: spec.instance.map(|instance| instance.id),
-            is_from_backup: false,
+            inputs: Inputs { dependencies: self.dependencies.clone(), ..Inputs::default() },
             validity,
             tags: self.local_tags.clone(),
         }

@@ -114,9 +114,16 @@ enum IfFresh {
     Reload,
 }
 
+/// Whose task a loader's call runs in.
+#[derive(Clone, Copy)]
+enum Task {
+    Callers,
+    Own,
+}
+
 impl<A> Runner<A> {
     /// Makes one call, and says whether it ran the body.
-    async fn call(&self, cache: &Cache, argument: A, fresh: IfFresh) -> Result<bool, String> {
+    async fn call(&self, cache: &Cache, argument: A, fresh: IfFresh, task: Task) -> Result<bool, String> {
         // It could store nothing.
         if cache.inner.switch.mode() == Mode::EvictOnly {
             return Ok(false);
@@ -124,14 +131,20 @@ impl<A> Runner<A> {
         let loader_call = Arc::new(LoaderCall { is_refresh: fresh == IfFresh::Reload, ..LoaderCall::default() });
         let context =
             Context { cache: Some(cache.clone()), loader_call: Some(Arc::clone(&loader_call)), ..Context::current() };
-        let call = AssertUnwindSafe(context.around(async { (self.load)(argument).await }));
+        let call = AssertUnwindSafe(context.around(async {
+            let load = (self.load)(argument);
+            match task {
+                Task::Callers => load.await,
+                Task::Own => cache.inner.tuning.wrap_task(load).await.unwrap_or(Ok(())),
+            }
+        }));
         call.catch_unwind().await.map_err(|_| "the loader panicked")??;
         Ok(loader_call.has_loaded.load(Ordering::Relaxed))
     }
 
     /// For work with nobody to report to, or to cancel it. After `max_hold` a load could store nothing anyway.
     async fn call_and_log(&self, cache: &Cache, argument: A, fresh: IfFresh) {
-        let call = tokio::time::timeout(cache.inner.tuning.max_hold, self.call(cache, argument, fresh));
+        let call = tokio::time::timeout(cache.inner.tuning.max_hold, self.call(cache, argument, fresh, Task::Own));
         if let Err(error) = call.await.unwrap_or_else(|_| Err("it took longer than `max_hold`".to_owned())) {
             let error = trace::shown(cache.inner.tuning.logs_keys, &error).to_string();
             tracing::warn!(loader = &*self.name, ?error, "a reload failed");

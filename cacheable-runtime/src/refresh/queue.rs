@@ -59,7 +59,7 @@ impl<A: DeserializeOwned> Runner<A> {
     async fn reload(&self, inner: &Arc<Inner>, argument: &[u8]) {
         match queued::decode(argument) {
             Ok((namespace, argument)) => {
-                self.call_and_log(&Cache { inner: Arc::clone(inner), namespace }, argument, IfFresh::Skip).await
+                self.call_and_log(&Cache::within(inner, namespace), argument, IfFresh::Skip).await
             }
             Err(error) => {
                 let error = trace::shown(inner.tuning.logs_keys, &error).to_string();

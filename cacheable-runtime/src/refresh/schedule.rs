@@ -27,12 +27,12 @@ impl<A: Send + 'static> Loader<A> {
     {
         let job = format!("schedule:{}:{}", self.runner.name, self.schedules.fetch_add(1, Ordering::Relaxed));
         let job: Arc<str> = self.cache.qualify_name(&job).into();
-        let namespace = self.cache.namespace.clone();
+        let (namespace, is_shared) = (self.cache.namespace.clone(), self.cache.is_shared);
         let (runner, arguments, interval) =
             (self.runner.clone(), Arc::new(arguments), interval.clamp(SHORTEST_INTERVAL, LONGEST));
         self.cache.inner.tasks.repeat_at_home(&self.cache.inner, move |inner| {
             let (job, runner, arguments) = (Arc::clone(&job), runner.clone(), Arc::clone(&arguments));
-            let cache = Cache { inner: Arc::clone(&inner), namespace: namespace.clone() };
+            let cache = Cache { inner: Arc::clone(&inner), namespace: namespace.clone(), is_shared };
             async move {
                 // The round is left to a process that can store it.
                 if inner.switch.mode() == Mode::EvictOnly {

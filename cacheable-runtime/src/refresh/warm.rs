@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt, stream};
 
-use super::{IfFresh, Loader};
+use super::{IfFresh, Loader, Task};
 
 const MAX_REPORTED_FAILURES: usize = 100;
 
@@ -45,7 +45,7 @@ impl<A: Clone + Send + 'static> Loader<A> {
     /// As [`warm`](Self::warm), taking arguments only as fast as they are loaded.
     pub async fn warm_stream(&self, arguments: impl Stream<Item = A>) -> WarmUp<A> {
         let calls = arguments.map(|argument| async move {
-            (argument.clone(), self.runner.call(&self.cache, argument, IfFresh::Skip).await)
+            (argument.clone(), self.runner.call(&self.cache, argument, IfFresh::Skip, Task::Callers).await)
         });
         let mut outcomes = pin!(calls.buffer_unordered(self.runner.concurrency));
         let mut report = WarmUp { progress: Progress::default(), failures: Vec::new() };

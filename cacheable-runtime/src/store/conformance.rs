@@ -14,6 +14,7 @@ use crate::codec::{Codec, Comparison, Erased, Typed};
 use crate::entry::Declared;
 use crate::metrics::{Functions, Site};
 use crate::policy::Policy;
+use crate::read_set::{Dependencies, Inputs};
 use crate::table::Table;
 use crate::tasks::Tasks;
 use crate::time::CoarseInstant;
@@ -65,8 +66,9 @@ on_every_store!(
     a_put_takes_the_lock_and_leaves_nothing_if_it_loses_it,
     expiring_keeps_the_backup_and_evicting_does_not,
     a_removed_tag_voids_its_entries_and_its_loads,
-    a_fence_keeps_a_key_or_tag_empty_until_every_writer_has_lowered_it,
-    a_fence_lapses,
+    an_entry_ends_with_the_key_that_it_used,
+    only_a_removal_outside_all_namespaces_reaches_the_tenants,
+    a_hold_outlasts_removals_and_then_lapses,
     a_removal_comes_before_later_requests_even_if_nobody_awaits_it,
     a_cooldown_stops_only_the_loads_that_respect_it,
     only_the_current_write_is_removed,
@@ -101,6 +103,10 @@ async fn locked(store: &Store, spec: &EntrySpec, request: LockRequest<'_>) -> Lo
 }
 
 async fn save_as(writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bool {
+    save_with(Inputs::default(), writer, lock, spec, value).await
+}
+
+async fn save_with(inputs: Inputs, writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bool {
     let survey = spec.value_type.survey(&value, Codec::default()).unwrap();
     let loaded = Loaded {
         value: Ok(Some((survey, Arc::new(value) as Erased))),
@@ -109,8 +115,7 @@ async fn save_as(writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bo
         ttl_of_value: None,
         result_tags: Vec::new(),
         is_excluded: false,
-        is_from_backup: false,
-        lag_left: Duration::ZERO,
+        inputs,
     };
     lock.store(spec, &loaded, writer).await.unwrap().is_accepted
 }
@@ -196,27 +201,62 @@ async fn a_removed_tag_voids_its_entries_and_its_loads(one: &Store, other: &Stor
     assert_eq!(read(one, &unrelated, Part::Value).await, Some(1));
 }
 
-async fn a_fence_keeps_a_key_or_tag_empty_until_every_writer_has_lowered_it(one: &Store, other: &Store) {
-    let spec = spec("a", &["x"]);
-    for (key, removal) in [(&spec.key, Removal::Evict), (&spec.tags[0], Removal::Tag)] {
-        let (first, second) = (Fence::new(HOUR), Fence::new(HOUR));
-        other.raise_fence(&first, key, removal).await.unwrap();
-        other.raise_fence(&second, key, removal).await.unwrap();
-        assert!(other.lower_fence(&first, key, removal).await.unwrap());
-        assert!(!load(one, &spec, 1).await);
-        let begun_behind_the_fence = locked(one, &spec, LOAD).await;
-        assert!(other.lower_fence(&second, key, removal).await.unwrap());
-        assert!(!save(begun_behind_the_fence, &spec, 1).await);
-        assert!(load(one, &spec, 2).await);
+/// What a nested call reports for these tags.
+async fn depending_on(store: &Store, tags: &[Key]) -> Inputs {
+    let cells = if let Store::Memory(memory) = store { memory.table.capture_tags(tags) } else { Default::default() };
+    let tags = tags.iter().cloned().zip(store.take_tokens(tags).await.unwrap().tokens).collect();
+    Inputs { dependencies: Some(Arc::new(Dependencies { tags, followed: Vec::new(), cells })), ..Inputs::default() }
+}
+
+async fn load_with(inputs: Inputs, store: &Store, spec: &EntrySpec) -> bool {
+    save_with(inputs, Writer::Load { began_at: CoarseInstant::now() }, locked(store, spec, LOAD).await, spec, 1).await
+}
+
+async fn an_entry_ends_with_the_key_that_it_used(one: &Store, other: &Store) {
+    let (outer, inner) = (spec("outer", &[]), spec("inner", &[]));
+    let used = [HiddenTag::Used.of(&inner.key)];
+    for removal in [Some(Removal::Evict), Some(Removal::Expire), Some(Removal::SharedEntry), None] {
+        let inputs = depending_on(one, &used).await;
+        other.remove(&inner.key, Removal::Tag).await.unwrap();
+        if read(other, &inner, Part::Value).await.is_none() {
+            assert!(load(other, &inner, 1).await);
+        }
+        assert!(load_with(inputs.clone(), one, &outer).await, "neither a load nor a tag of that name ends it");
+        assert_eq!(read(other, &outer, Part::Value).await, Some(1));
+        match removal {
+            Some(removal) => other.remove(&inner.key, removal).await.unwrap(),
+            None => assert!(save_as(Writer::Put, locked(other, &inner, LockRequest::Put).await, &inner, 2).await),
+        }
+        assert_eq!((read(one, &outer, Part::Value).await, read(one, &outer, Part::Backup).await), (None, None));
+        assert!(!load_with(inputs, one, &outer).await);
     }
 }
 
-async fn a_fence_lapses(one: &Store, other: &Store) {
-    let (spec, fence) = (spec("a", &[]), Fence::new(Duration::from_millis(20)));
-    other.raise_fence(&fence, &spec.key, Removal::Evict).await.unwrap();
-    until("a load is stored", async || load(one, &spec, 1).await).await;
-    assert!(!other.lower_fence(&fence, &spec.key, Removal::Evict).await.unwrap());
-    assert_eq!(read(one, &spec, Part::Value).await, None);
+async fn only_a_removal_outside_all_namespaces_reaches_the_tenants(one: &Store, other: &Store) {
+    let (entry, name) = (spec("a", &["%tenants:x"]), Key::verbatim("x"));
+    for removal in [Removal::Evict, Removal::Expire, Removal::Tag] {
+        assert!(load(one, &entry, 1).await);
+        for shared in [Removal::SharedEntry, Removal::SharedTag] {
+            other.remove(&name, shared).await.unwrap();
+        }
+        assert_eq!(read(one, &entry, Part::Value).await, Some(1));
+        other.remove(&name, removal).await.unwrap();
+        assert_eq!(read(one, &entry, Part::Value).await, None);
+    }
+}
+
+async fn a_hold_outlasts_removals_and_then_lapses(one: &Store, other: &Store) {
+    let is_held = async |key, tags: &[&str]| locked(one, &spec(key, tags), LOAD).await.short_ttl().is_some();
+    for (name, removal) in [("wide", Removal::Evict), ("shared", Removal::SharedTag)] {
+        other.hold(&Key::verbatim(name), removal, HOUR).await.unwrap();
+        other.hold(&Key::verbatim(name), removal, Duration::from_millis(1)).await.unwrap();
+        other.remove(&Key::verbatim(name), Removal::Evict).await.unwrap();
+    }
+    other.hold(&Key::verbatim("brief"), Removal::Evict, Duration::from_millis(20)).await.unwrap();
+    until("the brief hold lapses", async || !is_held("brief", &[]).await).await;
+    other.clear(&other.slots()).await;
+    assert!(is_held("wide", &[]).await && is_held("a", &["shared"]).await && is_held("a", &["%used:wide"]).await);
+    assert!(is_held("a", &["%tenants:wide"]).await && !is_held("a", &["%tenants:shared"]).await);
 }
 
 async fn a_removal_comes_before_later_requests_even_if_nobody_awaits_it(one: &Store, _: &Store) {
@@ -242,9 +282,9 @@ async fn only_the_current_write_is_removed(one: &Store, other: &Store) {
     assert!(load(one, &spec, 1).await);
     let old = found(one, &spec, Part::Value).await.unwrap().id;
     assert!(save_as(Writer::Put, locked(other, &spec, LockRequest::Put).await, &spec, 2).await);
-    assert!(!one.remove_if_current(&spec.key, &spec.tags, &old).await.unwrap());
+    assert!(!one.remove_if_current(&spec, &old).await.unwrap());
     let new = found(one, &spec, Part::Value).await.unwrap().id;
-    assert!(one.remove_if_current(&spec.key, &spec.tags, &new).await.unwrap());
+    assert!(one.remove_if_current(&spec, &new).await.unwrap());
     assert_eq!(read(other, &spec, Part::Value).await, None);
 }
 
@@ -275,12 +315,8 @@ async fn a_clear_removes_entries_and_locks(one: &Store, other: &Store) {
 struct Heard(Mutex<Vec<String>>);
 
 impl Listener for Heard {
-    fn evicted(&self, key: &Key) {
-        self.0.lock().push(format!("key {key}"));
-    }
-
-    fn tag_evicted(&self, tag: &Key) {
-        self.0.lock().push(format!("tag {tag}"));
+    fn removed(&self, key: &Key, removal: Removal) {
+        self.0.lock().push(format!("{} {key}", removal.name()));
     }
 
     fn cleared(&self) {}
@@ -298,9 +334,11 @@ async fn other_processes_hear_of_removals(one: &Store, other: &Store) {
     until("it has subscribed", async || one.health().is_subscribed == one.is_shared()).await;
     // Its own removal is not passed on.
     one.remove(&key, Removal::Evict).await.unwrap();
-    other.remove(&key, Removal::Evict).await.unwrap();
-    other.remove(&key, Removal::Tag).await.unwrap();
-    let expected: &[&str] = if one.is_shared() { &["key a", "tag a"] } else { &[] };
+    for removal in [Removal::Evict, Removal::Tag, Removal::SharedEntry, Removal::SharedTag] {
+        other.remove(&key, removal).await.unwrap();
+    }
+    let all = ["evict a", "evict tag a", "evict shared a", "evict shared tag a"];
+    let expected: &[&str] = if one.is_shared() { &all } else { &[] };
     until("the messages arrive", async || heard.0.lock().len() >= expected.len()).await;
     assert_eq!(*heard.0.lock(), expected);
 }

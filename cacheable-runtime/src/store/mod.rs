@@ -4,8 +4,9 @@
 //!
 //! 1. **The lock is the permit to write.** A value is stored only by the holder of its key's lock, and a removal takes
 //!    the lock away. So a load that began before an eviction cannot store after it.
-//! 2. **A tag works like the lock.** An entry is usable only while none of its tags has been removed since it was locked.
-//! 3. **A fence keeps a key or tag empty** until every writer that raised it has lowered it, or it lapses.
+//! 2. **A tag works like the lock.** An entry is usable only while none of its tags has been removed since it was locked,
+//!    and none of its dependencies since their tokens were taken. A removal or a put of a key removes its hidden tags.
+//! 3. **A hold outlasts every removal.** Whoever locks the key, or takes the tag's token, is told of it.
 //! 4. **Requests keep their order.** [`Store::remove`] and the drop of a [`Lock`] take effect before any later request
 //!    of this process for that key, even if nobody awaits them.
 //! 5. **With `replica_lag`, a removal or a put leaves a mark** for that time, in the same step.
@@ -34,7 +35,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, join, join_all};
+use futures_util::future::{BoxFuture, join, join_all, try_join_all};
 use tokio::sync::Notify;
 
 pub use self::filter_layout::FilterStatus;
@@ -43,17 +44,19 @@ pub(crate) use self::heartbeat::TTL as HEARTBEAT_TTL;
 pub(crate) use self::lease::Lease;
 pub(crate) use self::memory::MemoryStore;
 pub(crate) use self::pipelined::pipelined;
+use self::pipelined::together;
 use self::redis::Redis;
 #[cfg(any(test, feature = "simulation"))]
 use self::simulated::Simulated;
 pub(crate) use self::types::{
-    Clearing, EntryId, Fence, Field, FilterRef, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
-    QueuedReload, RecordCopy, Removal, Saved, Seen, StoreError, StoreResult, TtlChange, TtlHash, Writer,
+    Clearing, EntryId, Field, FilterRef, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
+    QueuedReload, RecordCopy, Removal, Saved, Seen, StoreError, StoreResult, TTL_UNDER_HOLD, TagState, TtlChange,
+    TtlHash, Writer,
 };
 pub(crate) use self::waiters::Waiter;
 use crate::entry::{EntrySpec, Loaded};
 use crate::error::Error;
-use crate::key::Key;
+use crate::key::{HiddenTag, Key};
 use crate::trace::Tier;
 use crate::tuning::Mode;
 
@@ -150,36 +153,50 @@ impl Store {
         })
     }
 
-    /// Removes it, and lets nothing take its place.
-    pub async fn raise_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<()> {
-        dispatch!(self, store => store.raise_fence(fence, key, removal).await, memory => {
-            store.raise_fence(fence, key, removal);
-            Ok(())
-        })
+    /// Gives each tag a token if it has none. In memory, capture the tags' cells first.
+    pub async fn take_tokens(&self, tags: &[Key]) -> StoreResult<TagState> {
+        dispatch!(self, store => together(|| remote::take_tokens(&**store, tags)).await, memory => Ok(store.tag_state(tags)))
     }
 
-    /// Removes it again, and ends this writer's share of the fence. False if that had lapsed.
-    pub async fn lower_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<bool> {
-        dispatch!(self, store => store.lower_fence(fence, key, removal).await, memory => Ok(store.lower_fence(fence, key, removal)))
+    /// Puts a hold on what this removal reaches, for at least `time`.
+    pub async fn hold(&self, key: &Key, removal: Removal, time: Duration) -> StoreResult<()> {
+        let hold = async |&part: &Part| {
+            dispatch!(self, store => store.hold(key, part, time).await, memory => {
+                store.hold(key, part, time);
+                Ok(())
+            })
+        };
+        try_join_all(removal.holds().iter().map(&hold).collect::<Vec<_>>()).await.map(drop)
+    }
+
+    pub async fn is_on_hold(&self, key: &Key) -> StoreResult<bool> {
+        dispatch!(self, store => remote::is_on_hold(&**store, key).await, memory => Ok(store.is_on_hold(key, Part::Hold)))
     }
 
     /// Removes the entry if a reader would still get this very write of it.
-    pub async fn remove_if_current(&self, key: &Key, tags: &[Key], id: &EntryId) -> StoreResult<bool> {
-        dispatch!(self, store => remote::remove_if_current(&**store, key, tags, id).await, memory => Ok(store.remove_if_current(key, id)))
+    pub async fn remove_if_current(&self, spec: &EntrySpec, id: &EntryId) -> StoreResult<bool> {
+        dispatch!(self, store => remote::remove_if_current(&**store, spec, id).await, memory => Ok(store.remove_if_current(&spec.key, id)))
     }
 
-    /// The time until the first mark ends, of those on the entry's key, on its tags and on the whole cache. Zero if none
-    /// stands.
-    pub async fn lag_left(&self, spec: &EntrySpec, lag: Duration) -> Duration {
-        let on = async |key: &Key| {
-            let times_left = dispatch!(self, store => store.marks(key).await?, memory => store.marks(key));
+    /// The time until the first mark ends, of those on the key, on the tags and on the whole cache. `None` if none stands.
+    pub async fn lag_left(&self, key: &Key, tags: &[Key], lag: Duration) -> Option<Duration> {
+        let on = async |(key, part): &(Key, Part)| {
+            let times_left =
+                dispatch!(self, store => store.marks(key, *part).await?, memory => store.marks(key, *part));
             StoreResult::Ok(marks::first_to_end(&times_left))
         };
-        let own = join_all(std::iter::once(&spec.key).chain(&spec.tags).map(&on).collect::<Vec<_>>());
-        let (own, of_all) = pipelined(join(own, on(&everything()))).await;
+        let mut places = Vec::new();
+        for (hidden, subject) in std::iter::once(key).chain(tags).map(Key::split_hidden) {
+            if hidden != Some(HiddenTag::Tenants) && !subject.is_in_namespace() {
+                places.push((Key::clone(&subject), Part::SharedLag));
+            }
+            places.push((subject.into_owned(), Part::Lag));
+        }
+        let own = join_all(places.iter().map(&on).collect::<Vec<_>>());
+        let (own, of_all) = pipelined(join(own, on(&(everything(), Part::Lag)))).await;
         // One dead shard must not keep the others from storing.
         let all = own.into_iter().map(|left| left.unwrap_or(marks::UNKNOWN)).chain([of_all.unwrap_or(lag)]);
-        all.filter(|left| !left.is_zero()).min().unwrap_or_default().min(lag)
+        all.filter(|left| !left.is_zero()).min().map(|left| left.min(lag))
     }
 
     /// False if there is no entry, or nothing to extend.
@@ -189,14 +206,17 @@ impl Store {
 
     /// Makes those of the tags that exist last at least `ttl`. In memory, a tag lasts as long as its entries.
     pub async fn extend_tags(&self, tags: &[Key], ttl: Duration) -> StoreResult<()> {
-        dispatch!(self, store => remote::hold_tags(&**store, tags, ttl, || None).await.map(drop), memory => Ok(()))
+        dispatch!(self, store => {
+            let extended = remote::extend_tags(&**store, &mut tags.iter(), ttl, || None);
+            extended.await.map(drop)
+        }, memory => Ok(()))
     }
 
     /// Removes every entry and tag from the servers that own these slots.
     pub async fn clear(&self, slots: &[u16]) -> Clearing {
         dispatch!(self, store => {
             // Readers that cannot reach the mark's server assume a mark.
-            let is_marked = store.mark(&everything()).await.is_ok() || !store.is_reachable(store.slot(&everything()));
+            let is_marked = store.mark(&everything(), Part::Lag).await.is_ok() || !store.is_reachable(store.slot(&everything()));
             if is_marked { store.clear(slots).await } else { Clearing::default() }
         }, memory => {
             store.clear();
@@ -211,12 +231,9 @@ impl Lock {
         dispatch!(self, lock => lock.store(spec, loaded, writer).await, memory => Ok(lock.store(spec, loaded, writer)))
     }
 
-    /// Notes the present state of more tags, as the grant did for the others.
-    pub async fn add_tags(&mut self, tags: &[Key]) -> StoreResult<()> {
-        dispatch!(self, lock => lock.add_tags(tags).await, memory => {
-            lock.add_tags(tags);
-            Ok(())
-        })
+    /// How long its entry may live, if its key or one of its tags was on hold.
+    pub fn short_ttl(&self) -> Option<Duration> {
+        dispatch!(self, lock => lock.is_on_hold).then_some(TTL_UNDER_HOLD)
     }
 
     /// Frees the lock, and keeps reloads off the key for a time.

@@ -3,25 +3,30 @@
 //!
 //! A lock is a random fencing token under the key. A tag is a random token too, which its entries carry in their headers.
 
+use std::borrow::Cow;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{Either, try_join_all};
+use futures_util::future::Either;
 
 use super::fetched::{Fetched, Read};
 use super::held_locks::HeldLocks;
 use super::lease::{Certainty, Lease};
 use super::pipelined::together;
-use super::types::{EntryId, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, Writer};
-use crate::codec::{Header, TagTokens};
+use super::types::{
+    EntryId, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, TagState, Writer,
+};
+use crate::codec::{DependencyList, Format, Header, TagTokens};
 use crate::entry::{EntrySpec, Loaded};
-use crate::error::BoxError;
 use crate::key::Key;
 use crate::policy::Ttls;
 use crate::random::token;
 use crate::time::CoarseInstant;
+
+/// A server adds this to the token of a lock or a tag that is on hold.
+pub(super) const ON_HOLD: u8 = b'!';
 
 /// A server's commands. In Redis each but `get` is a Lua script of the same name. Those whose futures borrow nothing are
 /// queued by the call, and not by the first poll.
@@ -45,7 +50,7 @@ pub(crate) trait Server: Send + Sync + 'static {
         expected_bytes: usize,
     ) -> impl Future<Output = StoreResult<LockAttempt<String, Vec<u8>>>> + Send + use<Self>;
 
-    /// With no entry, it removes the old one. True if the token held the lock and no fence stood.
+    /// With no entry, it removes the old one. True if the token held the lock.
     fn store(
         &self,
         key: &Key,
@@ -57,10 +62,12 @@ pub(crate) trait Server: Send + Sync + 'static {
     /// Frees a lock whose token starts with `token`. If this fails, the lease ends the lock.
     fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration);
 
-    /// Gives the tag's token, and makes it last at least `ttl`. A missing tag is created only if a token is `offered`.
+    /// Gives a tag's token, and makes it last at least `ttl`. A missing tag is created only if a token is `offered`.
+    /// `parts` are the token's and the hold's.
     fn tag(
         &self,
-        tag: &Key,
+        subject: &Key,
+        parts: (Part, Part),
         ttl: Duration,
         offered: Option<String>,
     ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<Self>;
@@ -78,18 +85,14 @@ pub(crate) trait Server: Send + Sync + 'static {
 }
 
 pub(super) async fn get(server: &impl Server, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
-    if spec.policy.result_tags != 0 {
-        // Boxed to keep the future of a plain hit small.
-        return Box::pin(get_with_result_tags(server, spec, part)).await;
-    }
-    let Read { value, tags } = read(server, &spec.key, part, &spec.tags, spec.size.bytes()).await?;
-    Ok(value.map(|fetched| decode(server, spec, &fetched, tokens_of(&tags).as_ref(), |_| server.is_sharded())))
-}
-
-async fn get_with_result_tags(server: &impl Server, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
     let Read { value, tags } = read(server, &spec.key, part, &spec.tags, spec.size.bytes()).await?;
     let Some(fetched) = value else { return Ok(None) };
-    decode_with_result_tags(server, spec, &fetched, tokens_of(&tags), |_| server.is_sharded()).await.map(Some)
+    if Header::has_dependencies_in(fetched.bytes()) {
+        // Boxed to keep the future of a plain hit small.
+        let seen = Box::pin(decode_with_dependencies(server, spec, fetched, tokens_of(&tags), server.is_sharded()));
+        return seen.await.map(Some);
+    }
+    Ok(Some(decode(server, spec, &fetched, &tokens_of(&tags), || server.is_sharded())))
 }
 
 /// In one round trip.
@@ -104,10 +107,8 @@ fn read<'a>(
         return Either::Left(server.get(key, part, tags, expected_bytes));
     }
     let (tags, entry): (Vec<_>, _) = together(|| {
-        (
-            tags.iter().map(|tag| server.get(tag, Part::Tag, &[], 0)).collect(),
-            server.get(key, part, &[], expected_bytes),
-        )
+        let read_tag = |(hidden, subject): (_, Cow<'_, Key>)| server.get(&subject, Part::of_tag(hidden).0, &[], 0);
+        (tags.iter().map(Key::split_hidden).map(read_tag).collect(), server.get(key, part, &[], expected_bytes))
     });
     // Boxed to keep the future of other hits small.
     Either::Right(Box::pin(async {
@@ -119,68 +120,111 @@ fn read<'a>(
     }))
 }
 
-/// `tokens` are the tags' present ones, or `None` if any is gone. If they are not the entry's, `needs_recheck` is asked
-/// with its write id.
+/// `tokens` are the present ones of the reader's tags. If they are not the entry's, `needs_recheck` is asked.
 #[inline(always)]
 fn decode(
     server: &impl Server,
     spec: &EntrySpec,
     fetched: &Fetched,
-    tokens: Option<&TagTokens>,
-    needs_recheck: impl FnOnce(u64) -> bool,
+    tokens: &[u64],
+    needs_recheck: impl FnOnce() -> bool,
 ) -> Seen {
-    let bytes = fetched.bytes();
-    spec.size.observe(bytes.len());
-    let mut id = EntryId::new(Header::write_id_of(bytes), bytes);
-    let open = || -> Result<_, BoxError> {
-        let (header, payload) = spec.open_entry(bytes)?;
-        let has_its_tags = tokens == Some(&header.tag_tokens);
-        Ok(if has_its_tags { Some((fetched.decode(spec, &header, &payload)?, header)) } else { None })
-    };
-    match open() {
-        Ok(Some((value, header))) => {
-            let expires_at = match header.expires_at {
-                millis if millis != 0 && spec.needs_expiry() => server.local_time_of(&spec.key, millis),
-                _ => CoarseInstant::NEVER,
-            };
-            Seen::Usable(Found { id, value, expires_at, ttl: header.ttl(), is_from_memory: false })
+    let mut id = identify(spec, fetched);
+    match spec.open_entry(fetched.bytes()) {
+        Ok((header, payload)) if has_tokens(&header, &tokens[..spec.tag_count_in(header.format)]) => {
+            decode_value(server, spec, fetched, id, &header, &payload)
         }
-        Ok(None) => {
-            id.needs_recheck = needs_recheck(id.write_id);
+        Ok(_) => {
+            id.needs_recheck = needs_recheck();
             Seen::Unusable { id, reason: None }
         }
         Err(reason) => Seen::Unusable { id, reason: Some(reason) },
     }
 }
 
-/// The same for an entry that names more tags itself. Reading those takes another round trip.
-async fn decode_with_result_tags(
+/// The same for an entry that has dependencies. Reading their tokens takes another round trip.
+async fn decode_with_dependencies(
+    server: &impl Server,
+    spec: &EntrySpec,
+    fetched: Fetched,
+    mut tokens: TagTokens,
+    needs_recheck: bool,
+) -> StoreResult<Seen> {
+    let mut id = identify(spec, &fetched);
+    let (header, payload) = match spec.open_entry(fetched.bytes()) {
+        Ok(opened) => opened,
+        Err(reason) => return Ok(Seen::Unusable { id, reason: Some(reason) }),
+    };
+    let DependencyList { digest, mut dependencies, value } = match spec.open_dependencies(&header, &payload) {
+        Ok(list) => list,
+        Err(reason) => return Ok(Seen::Unusable { id, reason: Some(reason) }),
+    };
+    let present = read_tokens(server, &dependencies.names().cloned().collect::<Vec<_>>()).await?;
+    tokens.truncate(spec.tag_count_in(header.format));
+    if header.format == Format::One {
+        dependencies.tags.iter_mut().zip(&present).for_each(|((_, token), present)| *token = *present);
+        tokens.extend_from_slice(&present);
+    }
+    let has_its_tags = has_tokens(&header, &tokens);
+    let has_its_dependencies = !present.contains(&0) && dependencies.tags.iter().map(|(_, token)| token).eq(&present);
+    if !(has_its_tags && has_its_dependencies && (header.is_absent || digest == spec.policy.result_tags)) {
+        id.needs_recheck = needs_recheck && !has_its_tags;
+        return Ok(Seen::Unusable { id, reason: None });
+    }
+    id.dependencies = Some(Arc::new(dependencies));
+    Ok(decode_value(server, spec, &fetched, id, &header, value))
+}
+
+#[inline(always)]
+fn identify(spec: &EntrySpec, fetched: &Fetched) -> EntryId {
+    let bytes = fetched.bytes();
+    spec.size.observe(bytes.len());
+    EntryId::new(Header::write_id_of(bytes), bytes)
+}
+
+#[inline(always)]
+fn decode_value(
     server: &impl Server,
     spec: &EntrySpec,
     fetched: &Fetched,
-    tokens: Option<TagTokens>,
-    needs_recheck: impl FnOnce(u64) -> bool,
-) -> StoreResult<Seen> {
-    let (digest, names) = spec.result_tags_in(fetched.bytes()).unwrap_or((spec.policy.result_tags, Vec::new()));
-    let tokens = match tokens.filter(|_| digest == spec.policy.result_tags) {
-        Some(tokens) => {
-            let reads: Vec<_> = together(|| names.iter().map(|tag| server.get(tag, Part::Tag, &[], 0)).collect());
-            let values: Vec<_> = try_join_all(reads).await?.into_iter().map(|read| read.value).collect();
-            tokens_of(&values).map(|more| joined(tokens, more))
-        }
-        None => None,
+    id: EntryId,
+    header: &Header,
+    payload: &[u8],
+) -> Seen {
+    let value = match fetched.decode(spec, header, payload) {
+        Ok(value) => value,
+        Err(reason) => return Seen::Unusable { id, reason: Some(reason) },
     };
-    let mut seen = decode(server, &spec.with_result_tags(&names), fetched, tokens.as_ref(), needs_recheck);
-    if let Seen::Usable(found) = &mut seen {
-        found.id.result_tags = Some(Arc::new(names));
-    }
-    Ok(seen)
+    let expires_at = match header.expires_at {
+        millis if millis != 0 && spec.needs_expiry() => server.local_time_of(&spec.key, millis),
+        _ => CoarseInstant::NEVER,
+    };
+    let (ttl, is_provisional) = (header.ttl(), header.is_provisional);
+    Seen::Usable(Found { id, value, expires_at, ttl, is_provisional, is_from_memory: false })
 }
 
-fn joined(mut tokens: TagTokens, more: TagTokens) -> TagTokens {
-    tokens.extend(more);
-    tokens.sort_unstable();
-    tokens
+/// Whether the header has these tokens, in any order.
+#[inline(always)]
+fn has_tokens(header: &Header, tokens: &[u64]) -> bool {
+    if tokens.is_empty() {
+        return header.tag_tokens.is_empty();
+    }
+    let mut sorted = TagTokens::from_slice(tokens);
+    sorted.sort_unstable();
+    sorted[0] != 0 && sorted == header.tag_tokens
+}
+
+/// In one round trip.
+async fn read_tokens(server: &impl Server, tags: &[Key]) -> StoreResult<TagTokens> {
+    let Some((first, others)) = tags.split_first() else { return Ok(TagTokens::new()) };
+    let (hidden, subject) = first.split_hidden();
+    let Read { value, mut tags } = read(server, &subject, Part::of_tag(hidden).0, others, 0).await?;
+    tags.insert(0, value);
+    Ok(tokens_of(&tags))
+}
+
+pub(super) async fn is_on_hold(server: &impl Server, key: &Key) -> StoreResult<bool> {
+    Ok(server.get(key, Part::Hold, &[], 0).await?.value.is_some())
 }
 
 /// Tries for the lock and reads the tags, in one round trip.
@@ -189,29 +233,28 @@ pub(super) async fn lock<S: Server>(
     spec: &EntrySpec,
     request: LockRequest<'_>,
 ) -> StoreResult<LockAttempt<Lock<S>>> {
-    let ttl = server.held_locks().longest_life();
-    let (attempt, tags) = together(|| {
-        (
-            lock_key(server, &spec.key, request, spec.size.bytes()),
-            hold_tags(&**server, &spec.tags, ttl, || Some(token())),
-        )
-    });
+    let (attempt, tags) =
+        together(|| (lock_key(server, &spec.key, request, spec.size.bytes()), take_tokens(&**server, &spec.tags)));
     let attempt = attempt.await?;
-    let tokens = tags.await?.ok_or(StoreError::BadReply)?;
-    let rejected = if let LockRequest::Load { rejected, .. } = request { rejected } else { None };
-    let with_tags = |mut lock: Lock<S>| {
-        lock.tag_tokens.clone_from(&tokens);
-        lock
-    };
-    let needs_recheck = |write_id| server.is_sharded() && rejected.is_none_or(|rejected| rejected.write_id != write_id);
-    if spec.policy.result_tags != 0
-        && let LockAttempt::Found(bytes) = attempt
-    {
-        let fetched = Fetched::Own(bytes);
-        let seen = decode_with_result_tags(&**server, spec, &fetched, Some(tokens), needs_recheck).await?;
-        return Ok(LockAttempt::Found(seen));
-    }
-    Ok(attempt.map(with_tags, |bytes| decode(&**server, spec, &Fetched::Own(bytes), Some(&tokens), needs_recheck)))
+    let TagState { tokens, is_on_hold } = tags.await?;
+    Ok(match attempt {
+        LockAttempt::Granted(mut lock) => {
+            lock.tag_tokens = tokens;
+            lock.is_on_hold |= is_on_hold;
+            LockAttempt::Granted(lock)
+        }
+        LockAttempt::Found(bytes) => {
+            let is_rejected = matches!(request, LockRequest::Load { rejected: Some(id), .. } if id.write_id == Header::write_id_of(&bytes));
+            let (needs_recheck, fetched) = (server.is_sharded() && !is_rejected, Fetched::Own(bytes));
+            LockAttempt::Found(if Header::has_dependencies_in(fetched.bytes()) {
+                Box::pin(decode_with_dependencies(&**server, spec, fetched, tokens, needs_recheck)).await?
+            } else {
+                decode(&**server, spec, &fetched, &tokens, || needs_recheck)
+            })
+        }
+        LockAttempt::Held(left) => LockAttempt::Held(left),
+        LockAttempt::CoolingDown(left) => LockAttempt::CoolingDown(left),
+    })
 }
 
 fn lock_key<S: Server>(
@@ -228,13 +271,16 @@ fn lock_key<S: Server>(
         part: request.part(),
         token: token(),
         tag_tokens: TagTokens::new(),
+        is_on_hold: false,
         certainty: schedule.certainty.clone(),
     };
     server.lock(key, &lock.token, request, expected_bytes).map(move |attempt| {
         if !matches!(attempt, Err(StoreError::TimedOut)) {
             lock.token.clear();
         }
-        let grant = |token: String| {
+        let grant = |mut token: String| {
+            lock.is_on_hold = token.ends_with(char::from(ON_HOLD));
+            token.truncate(token.len() - usize::from(lock.is_on_hold));
             lock.server.held_locks().insert(&token, &lock.key, schedule);
             lock.token = token;
             lock
@@ -270,46 +316,47 @@ pub(super) fn number_in(token: &str) -> u64 {
     token.get(token.len() / 2..).and_then(|digits| digits.parse().ok()).unwrap_or(0)
 }
 
-/// Makes the tags last at least `ttl`, and gives their tokens. `None` if one is gone and `offer` gives no new token.
-pub(super) fn hold_tags<S: Server>(
+/// Gives each tag a token that lasts as long as a load may.
+pub(super) fn take_tokens<S: Server>(server: &S, tags: &[Key]) -> impl Future<Output = StoreResult<TagState>> + use<S> {
+    let state = extend_tags(server, &mut tags.iter(), server.held_locks().longest_life(), || Some(token()));
+    state.map(|state| {
+        state.and_then(|state| if state.tokens.contains(&0) { Err(StoreError::BadReply) } else { Ok(state) })
+    })
+}
+
+/// Makes the tags last at least `ttl`. One that is gone takes the token that `offer` gives, if any.
+pub(super) fn extend_tags<S: Server>(
     server: &S,
-    tags: &[Key],
+    tags: &mut dyn Iterator<Item = &Key>,
     ttl: Duration,
     offer: fn() -> Option<String>,
-) -> impl Future<Output = StoreResult<Option<TagTokens>>> + use<S> {
-    let calls: Vec<_> = tags.iter().map(|tag| server.tag(tag, ttl, offer())).collect();
-    async move {
-        let mut values = Vec::with_capacity(calls.len());
-        for call in calls {
-            values.push(call.await?);
-        }
-        Ok(parse_tokens(values.iter().map(Option::as_deref)))
+) -> impl Future<Output = StoreResult<TagState>> + use<S> {
+    let extend = |(hidden, subject): (_, Cow<'_, Key>)| server.tag(&subject, Part::of_tag(hidden), ttl, offer());
+    state_in(tags.map(Key::split_hidden).map(extend).collect())
+}
+
+async fn state_in(answers: Vec<impl Future<Output = StoreResult<Option<Vec<u8>>>>>) -> StoreResult<TagState> {
+    let mut state = TagState::default();
+    for answer in answers {
+        let mut token = answer.await?.unwrap_or_default();
+        state.is_on_hold |= token.pop_if(|last| *last == ON_HOLD).is_some();
+        state.tokens.push(parse_token(&token));
     }
+    Ok(state)
 }
 
-/// `None` if any of the tags is gone.
-fn tokens_of(tags: &[Option<Fetched>]) -> Option<TagTokens> {
-    parse_tokens(tags.iter().map(|tag| tag.as_ref().map(Fetched::bytes)))
+fn tokens_of(tags: &[Option<Fetched>]) -> TagTokens {
+    tags.iter().map(|tag| tag.as_ref().map_or(0, |token| parse_token(token.bytes()))).collect()
 }
 
-fn parse_tokens<'a>(values: impl Iterator<Item = Option<&'a [u8]>>) -> Option<TagTokens> {
-    let parse = |value: Option<&[u8]>| u64::from_str_radix(str::from_utf8(value?).ok()?, 16).ok();
-    let mut tokens: TagTokens = values.map(parse).collect::<Option<_>>()?;
-    tokens.sort_unstable();
-    Some(tokens)
+/// Zero for anything but a token.
+fn parse_token(bytes: &[u8]) -> u64 {
+    str::from_utf8(bytes).ok().and_then(|text| u64::from_str_radix(text, 16).ok()).unwrap_or(0)
 }
 
-pub(super) async fn remove_if_current(
-    server: &impl Server,
-    key: &Key,
-    tags: &[Key],
-    id: &EntryId,
-) -> StoreResult<bool> {
-    let tags: Vec<Key> = tags.iter().chain(id.result_tags.iter().flat_map(|more| more.iter())).cloned().collect();
-    let read = read(server, key, Part::Value, &tags, 0).await?;
-    let header = read.value.as_ref().and_then(|fetched| Header::decode(fetched.bytes()));
-    let has_its_tags = header.is_some_and(|(header, _)| Some(header.tag_tokens) == tokens_of(&read.tags));
-    Ok(has_its_tags && server.discard(key, id.write_id).await?)
+pub(super) async fn remove_if_current(server: &impl Server, spec: &EntrySpec, id: &EntryId) -> StoreResult<bool> {
+    let is_usable = matches!(get(server, spec, Part::Value).await?, Some(Seen::Usable(_)));
+    Ok(is_usable && server.discard(&spec.key, id.write_id).await?)
 }
 
 pub(super) fn release_all(server: &impl Server) {
@@ -326,14 +373,15 @@ pub(crate) struct Lock<S: Server> {
     token: String,
     /// As they were when the lock was granted.
     tag_tokens: TagTokens,
+    pub(super) is_on_hold: bool,
     certainty: Option<Arc<Certainty>>,
 }
 
 impl<S: Server> Lock<S> {
     pub async fn store(mut self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> StoreResult<Saved> {
-        let encoded = spec
-            .ttls(loaded)
-            .and_then(|ttls| ttls.map(|ttls| Ok((spec.encode_entry(loaded, &self.tag_tokens)?, ttls))).transpose());
+        let encoded = spec.ttls(loaded).and_then(|ttls| {
+            ttls.map(|ttls| Ok((spec.encode_entry(loaded, self.tag_tokens.clone())?, ttls))).transpose()
+        });
         let (entry, refusal) = match encoded {
             Ok(entry) => (entry, None),
             Err(reason) => (None, Some(reason)),
@@ -347,25 +395,21 @@ impl<S: Server> Lock<S> {
             .map_or(Duration::from_millis(1), |ttls| ttls.value.max(spec.policy.hot_ttl).saturating_add(ttls.backup));
 
         // The tags may be on other servers, so the script cannot check them. Readers check them anyway.
+        let dependencies = loaded.inputs.tags();
         let (stored, tags) = together(|| {
             let stored = self.server.store(&self.key, &self.token, bytes.zip(ttls), writer);
-            (stored, hold_tags(&*self.server, &spec.tags, longest, || None))
+            let mut tags = spec.tags.iter().chain(dependencies.iter().map(|(tag, _)| tag));
+            (stored, extend_tags(&*self.server, &mut tags, longest, || None))
         });
         let is_stored = stored.await?;
         self.server.held_locks().remove(&std::mem::take(&mut self.token));
-        let is_accepted = is_stored && tags.await?.as_ref() == Some(&self.tag_tokens);
+        let taken = self.tag_tokens.iter().chain(dependencies.iter().map(|(_, token)| token));
+        let is_accepted = is_stored && taken.eq(&tags.await?.tokens);
         if let Some(bytes) = bytes.filter(|_| is_stored && !is_accepted) {
             // No reader would use it, so this only frees the memory.
             self.server.discard(&self.key, Header::write_id_of(bytes)).await?;
         }
         Ok(Saved { is_accepted, ttls, refusal })
-    }
-
-    pub async fn add_tags(&mut self, tags: &[Key]) -> StoreResult<()> {
-        let ttl = self.server.held_locks().longest_life();
-        let tokens = together(|| hold_tags(&*self.server, tags, ttl, || Some(token()))).await?;
-        self.tag_tokens = joined(std::mem::take(&mut self.tag_tokens), tokens.ok_or(StoreError::BadReply)?);
-        Ok(())
     }
 
     pub fn cool_down(mut self, time: Duration) {

@@ -6,10 +6,11 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::filter_layout::Layout;
-use crate::codec::{FIXED_BYTES, Stored};
+use crate::codec::{FIXED_BYTES, Stored, TagTokens};
 use crate::error::{BoxError, Error, ErrorKind};
-use crate::key::Key;
+use crate::key::{HiddenTag, Key};
 use crate::policy::Ttls;
+use crate::read_set::Dependencies;
 use crate::time::CoarseInstant;
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
@@ -54,13 +55,44 @@ pub(crate) enum Part {
     Backup,
     Lock,
     Tag,
-    Fence,
+    /// The token of the key's [`HiddenTag::Used`].
+    Used,
+    /// The token of the name's [`HiddenTag::Tenants`].
+    Tenants,
+    /// A transaction has evicted the key or tag, and may yet commit.
+    Hold,
+    /// The same for that name in every namespace.
+    TenantsHold,
     /// For `replica_lag`: it lasts for that time after a removal or a put.
     Lag,
+    /// The same after a tenant's removal of a shared name. It is apart, so that it does not slow the other tenants.
+    SharedLag,
     /// The lock of `Cache::lock`.
     Lease,
     /// The last fencing token of a lease.
     Counter,
+}
+
+impl Part {
+    /// Where a tag's token is kept, and the hold that applies to it.
+    pub(super) fn of_tag(hidden: Option<HiddenTag>) -> (Self, Self) {
+        match hidden {
+            None => (Self::Tag, Self::Hold),
+            Some(HiddenTag::Used) => (Self::Used, Self::Hold),
+            Some(HiddenTag::Tenants) => (Self::Tenants, Self::TenantsHold),
+        }
+    }
+}
+
+/// How long an entry lives that is loaded under a hold. That is within 1 s, with room for the clocks' rounding.
+pub(crate) const TTL_UNDER_HOLD: Duration = Duration::from_millis(900);
+
+/// The present state of some tags.
+#[derive(Default)]
+pub(crate) struct TagState {
+    /// In the order of the tags. Zero for one that is gone.
+    pub tokens: TagTokens,
+    pub is_on_hold: bool,
 }
 
 /// An entry that a store holds.
@@ -88,6 +120,7 @@ pub(crate) struct Found {
     pub expires_at: CoarseInstant,
     /// From its write to its expiry.
     pub ttl: Duration,
+    pub is_provisional: bool,
     pub is_from_memory: bool,
 }
 
@@ -99,21 +132,21 @@ impl Found {
             value,
             expires_at: CoarseInstant::NEVER,
             ttl: Duration::ZERO,
+            is_provisional: false,
             is_from_memory: false,
         }
     }
 }
 
 /// Tells one write of an entry from another.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct EntryId {
     pub(super) write_id: u64,
     header: [u8; FIXED_BYTES],
     header_len: u8,
     /// Its tags looked evicted, but they were read apart from it, maybe before its load created them.
     pub(super) needs_recheck: bool,
-    /// The tags that the entry names itself. In memory, entries point to their tags, so there are none.
-    pub result_tags: Option<Arc<Vec<Key>>>,
+    pub dependencies: Option<Arc<Dependencies>>,
 }
 
 impl EntryId {
@@ -121,7 +154,7 @@ impl EntryId {
     pub(super) fn new(write_id: u64, stored: &[u8]) -> Self {
         let (mut header, len) = ([0; FIXED_BYTES], stored.len().min(FIXED_BYTES));
         header[..len].copy_from_slice(&stored[..len]);
-        Self { write_id, header, header_len: len as u8, needs_recheck: false, result_tags: None }
+        Self { write_id, header, header_len: len as u8, needs_recheck: false, dependencies: None }
     }
 
     /// The start of the stored bytes, which need not be an entry at all.
@@ -177,7 +210,7 @@ impl<Lock, Entry> LockAttempt<Lock, Entry> {
 pub(crate) enum Writer {
     /// If it has lost its lock, it changes nothing.
     Load { began_at: CoarseInstant },
-    /// The same, but it tells other processes to drop their copies of the entry that it replaces.
+    /// The same, but all that was made of the entry that it replaces goes: copies, and the entries that depend on it.
     Refresh,
     /// If it has lost its lock, it cannot know whose value is newer, so it evicts the key.
     Put,
@@ -185,7 +218,7 @@ pub(crate) enum Writer {
 
 /// The result of storing under a lock.
 pub(crate) struct Saved {
-    /// The lock and the tags still held, and no fence stood. So no write has named the entry since it was locked.
+    /// The lock, the tags and the dependencies still held. So no write has named the entry since it was locked.
     pub is_accepted: bool,
     /// `None` if there was nothing to store. The old entry is then removed instead.
     pub ttls: Option<Ttls>,
@@ -193,12 +226,17 @@ pub(crate) struct Saved {
     pub refusal: Option<BoxError>,
 }
 
+/// The first three also reach that name in every namespace, if they are given a name outside all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Removal {
     Evict,
     /// Leaves the backup.
     Expire,
     Tag,
+    /// What a tenant's `Evict` or `Expire` does outside all namespaces. It leaves the other tenants alone.
+    SharedEntry,
+    /// The same for a tenant's `Tag`.
+    SharedTag,
 }
 
 impl Removal {
@@ -207,47 +245,64 @@ impl Removal {
             Self::Evict => "evict",
             Self::Expire => "expire",
             Self::Tag => "evict tag",
+            Self::SharedEntry => "evict shared",
+            Self::SharedTag => "evict shared tag",
         }
     }
 
-    /// The lock comes first: once it is gone, no earlier load can store.
+    pub fn is_of_tag(self) -> bool {
+        matches!(self, Self::Tag | Self::SharedTag)
+    }
+
+    pub fn is_shared(self) -> bool {
+        matches!(self, Self::SharedEntry | Self::SharedTag)
+    }
+
+    /// The lock comes first: once it is gone, no earlier load can store. The hidden tags come last: whoever takes a new
+    /// token for one must not find the old value.
     pub(super) fn parts(self) -> &'static [Part] {
         match self {
-            Self::Evict => &[Part::Lock, Part::Backup, Part::Value],
-            Self::Expire => &[Part::Lock, Part::Value],
-            Self::Tag => &[Part::Tag],
+            Self::Evict => &[Part::Lock, Part::Backup, Part::Value, Part::Used, Part::Tenants],
+            Self::Expire => &[Part::Lock, Part::Value, Part::Used, Part::Tenants],
+            Self::Tag => &[Part::Tag, Part::Tenants],
+            Self::SharedEntry => &[Part::Lock, Part::Backup, Part::Value, Part::Used],
+            Self::SharedTag => &[Part::Tag],
         }
     }
-}
 
-/// One writer's share in the fences of the keys and tags that it removes together.
-pub(crate) struct Fence {
-    pub(super) writer: String,
-    pub(super) ttl: Duration,
-}
+    /// All tags that go with a removal of `name`.
+    pub fn tags(self, name: &Key) -> impl Iterator<Item = Key> {
+        self.parts().iter().filter_map(|part| match part {
+            Part::Tag => Some(name.clone()),
+            Part::Used => Some(HiddenTag::Used.of(name)),
+            Part::Tenants => Some(HiddenTag::Tenants.of(name)),
+            _ => None,
+        })
+    }
 
-impl Fence {
-    pub fn new(ttl: Duration) -> Self {
-        Self { writer: crate::random::token(), ttl }
+    pub(super) fn holds(self) -> &'static [Part] {
+        if self.is_shared() { &[Part::Hold] } else { &[Part::Hold, Part::TenantsHold] }
+    }
+
+    pub(super) fn lag_mark(self) -> Part {
+        if self.is_shared() { Part::SharedLag } else { Part::Lag }
     }
 }
 
-/// How an entry's expiry is to change.
+/// How an entry's expiry is to change. That of a provisional entry never does.
 #[derive(Clone, Copy)]
 pub(crate) enum TtlChange {
     /// It expires this long from now.
     Set(Duration),
-    /// A value lives at least `ttl` from now, but not past `max_age` from its write. One that was to live for no longer than
-    /// `replica_lag` is left alone.
+    /// A value lives at least `ttl` from now, but not past `max_age` from its write.
     Extend { ttl: Duration, max_age: Duration },
 }
 
 /// Hears of other processes' invalidations.
 pub(crate) trait Listener: Send + Sync {
-    fn evicted(&self, key: &Key);
-    fn tag_evicted(&self, tag: &Key);
-    /// The message of an eviction that this process sent.
-    fn own_tag_evicted(&self, _tag: &Key) {}
+    fn removed(&self, key: &Key, removal: Removal);
+    /// The message of a removal that this process sent.
+    fn own_removal_returned(&self, _key: &Key, _removal: Removal) {}
     /// Everything was evicted, or messages may have been lost.
     fn cleared(&self);
     /// Whether it has local copies, or is likely to have some soon. Otherwise it needs no heartbeat.

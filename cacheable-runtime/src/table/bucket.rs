@@ -8,7 +8,6 @@ use super::compact_key::{CompactKey, Hashed};
 use super::s3fifo::QueuePosition;
 use super::{Entry, EntryType, TypeStamp};
 use crate::codec::Erased;
-use crate::instance::Instance;
 use crate::time::CoarseInstant;
 
 const MAX_USES: u8 = 3;
@@ -16,6 +15,8 @@ const MAX_USES: u8 = 3;
 /// An entry's share of the index, of the smaller ones that the allocator still holds, and of the queues.
 const PLACE_BYTES: usize = 3 * size_of::<Bucket>() + 64;
 const TAG_BYTES: usize = 208;
+/// A tag that the entry names itself.
+const NAME_BYTES: usize = size_of::<(crate::key::Key, u64)>();
 /// What the allocator adds to a block.
 const BLOCK_BYTES: usize = 16;
 
@@ -33,7 +34,7 @@ pub(crate) struct Bucket {
 const _: () = assert!(size_of::<Option<Bucket>>() == 64);
 
 enum Content {
-    /// A copy with a value, a short key, no tags and no instance.
+    /// A copy with a value, a short key, and no tags, dependencies or instance.
     Plain {
         value: Erased,
         is_shortcut: bool,
@@ -71,9 +72,10 @@ impl Bucket {
         let Hashed { compact, long_text, .. } = hashed;
         let (fresh_until, value_bytes) = (entry.fresh_until, u64::from(entry.weight));
         let content = match (entry.entry_type.stamp(), entry) {
-            (Some(stamp), Entry { value: Some(value), shortcut, lifetime: None, instance: None, .. })
-                if long_text.is_none() =>
-            {
+            (
+                Some(stamp),
+                Entry { value: Some(value), shortcut, lifetime: None, instance: None, dependencies: None, .. },
+            ) if long_text.is_none() => {
                 Content::Plain { is_shortcut: shortcut.is_some(), value: shortcut.unwrap_or(value), stamp }
             }
             (_, entry) => Content::Full(Box::new(Full { entry, long_text: long_text.unwrap_or_default().into() })),
@@ -83,9 +85,9 @@ impl Bucket {
         (bucket, value_bytes + own_bytes as u64)
     }
 
-    /// No less than the weight that [`new`](Self::new) would give, once the entry has its tags.
-    pub(super) fn max_weight(key_bytes: usize, tags: usize, entry: &Entry) -> u64 {
-        u64::from(entry.weight) + (PLACE_BYTES + Full::bytes_of(entry, key_bytes + BLOCK_BYTES, tags)) as u64
+    /// No less than the weight that [`new`](Self::new) would give.
+    pub(super) fn max_weight(key_bytes: usize, entry: &Entry) -> u64 {
+        u64::from(entry.weight) + (PLACE_BYTES + Full::bytes_of(entry, key_bytes + BLOCK_BYTES)) as u64
     }
 
     #[inline(always)]
@@ -112,12 +114,13 @@ impl Bucket {
     }
 
     /// Offers the value to `take` if it is fresh. True if that took it, which it must do only for its own type.
+    /// `may_use` is asked about an entry that has an instance or dependencies.
     #[inline(always)]
     pub fn offer(
         &self,
         at: ReadTime,
         entry_type: &EntryType,
-        may_use: impl Fn(Instance) -> bool,
+        may_use: impl Fn(&Entry) -> bool,
         mut take: impl FnMut(Offer<'_>) -> bool,
     ) -> bool {
         self.use_if_fresh(at)
@@ -127,10 +130,10 @@ impl Bucket {
                         && take(if *is_shortcut { Offer::Shortcut(value) } else { Offer::Value(value) })
                 }
                 Content::Full(full) => {
-                    let Entry { value, shortcut, tags, .. } = &full.entry;
+                    let Entry { value, shortcut, tags, instance, dependencies, .. } = &full.entry;
                     full.entry.entry_type == *entry_type
                         && tags.are_alive()
-                        && full.entry.instance.is_none_or(may_use)
+                        && ((instance.is_none() && dependencies.is_none()) || may_use(&full.entry))
                         && (shortcut.as_ref().is_some_and(|shortcut| take(Offer::Shortcut(shortcut)))
                             || take(value.as_ref().map_or(Offer::Absent, Offer::Value)))
                 }
@@ -170,11 +173,13 @@ impl Bucket {
 impl Full {
     fn bytes(&self) -> usize {
         let key_bytes = if self.long_text.spilled() { self.long_text.len() + BLOCK_BYTES } else { 0 };
-        Self::bytes_of(&self.entry, key_bytes, self.entry.tags.len())
+        Self::bytes_of(&self.entry, key_bytes)
     }
 
-    fn bytes_of(entry: &Entry, key_bytes: usize, tags: usize) -> usize {
+    fn bytes_of(entry: &Entry, key_bytes: usize) -> usize {
         let lifetime_bytes = entry.lifetime.as_deref().map_or(0, |lifetime| size_of_val(lifetime) + BLOCK_BYTES);
-        size_of::<Self>() + BLOCK_BYTES + key_bytes + lifetime_bytes + tags * TAG_BYTES
+        let names = entry.dependencies.as_ref().map_or(0, |dependencies| dependencies.tags.len());
+        let tag_bytes = entry.tags.len() * TAG_BYTES + names * NAME_BYTES;
+        size_of::<Self>() + BLOCK_BYTES + key_bytes + lifetime_bytes + tag_bytes
     }
 }

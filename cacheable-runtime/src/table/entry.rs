@@ -2,6 +2,7 @@
 
 use std::any::TypeId;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -10,6 +11,7 @@ use super::TagCells;
 use crate::codec::{Erased, Stored};
 use crate::instance::Instance;
 use crate::key::Key;
+use crate::read_set::Dependencies;
 use crate::time::CoarseInstant;
 
 /// What a reader and an entry must agree on, beside the key.
@@ -76,7 +78,9 @@ pub(crate) struct Entry {
     pub instance: Option<Instance>,
     /// A plain hit until then.
     pub fresh_until: CoarseInstant,
+    /// Its own, and those of its dependencies.
     pub tags: TagCells,
+    pub dependencies: Option<Arc<Dependencies>>,
     pub weight: u32,
     /// `None` for a copy of another store's entry, which may be served only while invalidations are arriving.
     pub lifetime: Option<Box<Lifetime>>,
@@ -92,6 +96,7 @@ pub(crate) struct Lifetime {
     /// How long it lasts as a backup.
     pub backup_ttl: Duration,
     pub backup_until: CoarseInstant,
+    pub is_provisional: bool,
 }
 
 impl Entry {

@@ -26,8 +26,8 @@ pub(crate) use self::entry::{Entry, EntryType, Lifetime, TypeStamp};
 use self::shard::Shard;
 use self::shard_lock::ShardLock;
 pub(crate) use self::tag_log::{LogMark, TagLog};
-pub(crate) use self::tags::TagCells;
 use self::tags::Tags;
+pub(crate) use self::tags::{CellSet, TagCells};
 use crate::key::Key;
 use crate::time::{AtomicInstant, Clock, CoarseInstant};
 
@@ -123,9 +123,9 @@ impl Table {
         bucket.entry().cloned()
     }
 
-    /// Says why an entry with this many tags is too large, if it is.
-    pub fn check_room(&self, key: &Key, tags: usize, entry: &Entry) -> Result<(), String> {
-        let weight = Bucket::max_weight(key.len(), tags, entry);
+    /// Says why an entry is too large, if it is.
+    pub fn check_room(&self, key: &Key, entry: &Entry) -> Result<(), String> {
+        let weight = Bucket::max_weight(key.len(), entry);
         if weight <= self.shard_capacity {
             return Ok(());
         }
@@ -170,6 +170,11 @@ impl Table {
 
     pub fn evict_tag(&self, tag: &Key) {
         self.tags.evict(tag, self.now());
+    }
+
+    /// For the hidden tags of a key. No result names one, so the log is spared their many collisions.
+    pub fn evict_tag_unlogged(&self, tag: &Key) {
+        self.tags.evict_unlogged(tag);
     }
 
     pub fn tag_log(&self) -> &TagLog {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::TagLog;
@@ -27,11 +27,34 @@ impl TagCells {
     }
 
     pub fn and(&self, other: &Self) -> Self {
-        Self(Some(Arc::new(self.0.iter().chain(&other.0).flat_map(|cells| cells.iter().cloned()).collect())))
+        match (&self.0, &other.0) {
+            (Some(own), Some(other)) => Self(Some(Arc::new([&own[..], other].concat()))),
+            (own, other) => Self(own.clone().or_else(|| other.clone())),
+        }
     }
 
     pub fn len(&self) -> usize {
         self.0.as_ref().map_or(0, |cells| cells.len())
+    }
+}
+
+/// Collects cells, each once.
+#[derive(Default)]
+pub(crate) struct CellSet {
+    cells: Vec<Arc<AtomicBool>>,
+    addresses: HashSet<usize>,
+}
+
+impl CellSet {
+    pub fn add(&mut self, more: &TagCells) {
+        let more = more.0.iter().flat_map(|cells| cells.iter());
+        self.cells.extend(more.filter(|cell| self.addresses.insert(Arc::as_ptr(cell).addr())).cloned());
+    }
+}
+
+impl From<CellSet> for TagCells {
+    fn from(set: CellSet) -> Self {
+        Self((!set.cells.is_empty()).then(|| Arc::new(set.cells)))
     }
 }
 
@@ -66,6 +89,10 @@ impl Tags {
     pub fn evict(&self, tag: &Key, now: CoarseInstant) {
         // First, so that whoever captures the tag too late to see its cell die sees this.
         self.log.note(tag, now);
+        self.evict_unlogged(tag);
+    }
+
+    pub fn evict_unlogged(&self, tag: &Key) {
         // The lock is held to the end, so that a second evictor cannot return before the first has marked the cell.
         let mut cells = self.cells.lock();
         if let Some(evicted) = cells.remove(tag.as_bytes()).as_ref().and_then(Weak::upgrade) {

@@ -34,19 +34,26 @@ pub(crate) async fn deferred<F: Future>(reads: Reads, future: F) -> F::Output {
     }
     let transaction = Transaction(if serves_hits { Postponed::indexed() } else { Postponed::new() });
     let output = Context { deferred: Some(transaction.0.clone()), serves_hits, ..context }.around(future).await;
-    deliver_all(transaction.0.close()).await;
+    deliver_all(transaction.0.close(), false).await;
     output
 }
 
 /// Delivers the invalidations, or inside `deferred` leaves them for its end.
 pub(crate) async fn deliver_or_defer(cache: &Cache, mut list: Vec<Invalidation>) -> Result<(), Error> {
-    if let Some(deferred) = Context::current().deferred {
+    let context = Context::current();
+    if let Some(deferred) = &context.deferred {
         deferred.take_over(cache, &mut list);
     }
-    cache.inner.invalidator.deliver(list).await
+    deliver(cache, list, context.is_in_transaction).await
 }
 
 /// A failure is retried, counted and given to the hook. It is no error of the caller's.
-pub(super) async fn deliver_all(groups: InvalidationsByCache) {
-    join_all(groups.into_iter().map(|(cache, list)| async move { cache.inner.invalidator.deliver(list).await })).await;
+pub(super) async fn deliver_all(groups: InvalidationsByCache, is_in_transaction: bool) {
+    join_all(groups.into_iter().map(|(cache, list)| async move { deliver(&cache, list, is_in_transaction).await }))
+        .await;
+}
+
+async fn deliver(cache: &Cache, list: Vec<Invalidation>, is_in_transaction: bool) -> Result<(), Error> {
+    let invalidator = &cache.inner.invalidator;
+    if is_in_transaction { invalidator.deliver_uncommitted(list).await } else { invalidator.deliver(list).await }
 }

@@ -8,6 +8,7 @@
 
 pub(crate) mod deferred;
 pub(crate) mod detach;
+mod reach;
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -17,15 +18,20 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use self::deferred::deliver_all;
-use crate::context::{Body, Context, InvalidationsByCache, Postponed, Target};
+use crate::context::{Body, Context, InvalidationsByCache, Postponed};
 use crate::entry::{Declared, EntrySpec, Loaded};
+use crate::fill::{Fill, Filler};
 use crate::inner::Cache;
 use crate::invalidator::Invalidation;
 use crate::key::{Key, text_of};
 use crate::metrics::{Count, Site, Warning};
-use crate::result_tags::Watch;
-use crate::store::{Lock, LockAttempt, LockRequest, Removal, Writer};
+use crate::plan::{Plan, Purpose, Surroundings};
+use crate::read::describe;
+use crate::read_set::ReadSet;
+use crate::store::{LockAttempt, LockRequest, Removal, Writer};
+use crate::target::Target;
 use crate::trace;
+use crate::transaction_state::TransactionState;
 
 /// The most keys that the lists in one key or tag may stand for.
 pub(crate) const MAX_LIST_KEYS: usize = 1_000_000;
@@ -40,12 +46,17 @@ pub struct Changes {
     awaited: Option<&'static str>,
     /// Another write attribute is below this one, and so around it.
     is_stacked: bool,
+    /// Its body's statements commit after it has returned.
+    is_in_transaction: bool,
 }
 
 #[doc(hidden)]
 impl Changes {
     pub fn new(site: &'static Site, target: Target<'_>) -> Self {
-        Self { site, cache: target.cache().map(Cow::into_owned), list: Vec::new(), awaited: None, is_stacked: false }
+        let cache = if target.is_wanted { target.cache().map(Cow::into_owned) } else { None };
+        cache.iter().for_each(|cache| cache.note_write(site));
+        let is_in_transaction = target.transaction != TransactionState::None;
+        Self { site, cache, list: Vec::new(), awaited: None, is_stacked: false, is_in_transaction }
     }
 
     pub fn awaits_result(&mut self, template: &'static str) {
@@ -66,17 +77,19 @@ impl Changes {
 
     pub fn admit(&mut self, filter: &str, member: &dyn Display) {
         if let Some((cache, member)) = self.cache.as_ref().zip(text_of(member)) {
-            self.list.push(Invalidation::Admit { filter: cache.qualify_name(filter).into_owned(), member });
+            self.list.extend(cache.admits(filter, member));
         }
     }
 
     /// Gives the entry that a put is to store. Its key is evicted unless that succeeds.
     pub(crate) fn put(&mut self, declared: Declared<'_>) -> Option<EntrySpec> {
         let cache = self.cache.as_ref()?;
-        self.list.push(Invalidation::Remove(Removal::Evict, cache.qualify(declared.key.clone())));
+        self.list.extend(cache.removals(Removal::Evict, declared.key.clone()));
         let function = cache.inner.functions.of(self.site);
-        EntrySpec::new(declared, cache.own_namespace(), function, &cache.inner.tuning)
-            .filter(|_| cache.inner.caches(function))
+        let spec = EntrySpec::new(declared, cache.own_namespace(), function, &cache.inner.tuning)?;
+        // It may store where a read of its entry could.
+        let call = describe(Target::current(), cache, function, declared.policy, Purpose::Call);
+        Plan::new(call, Surroundings::default()).bypass.is_none().then_some(spec)
     }
 
     fn remove(&mut self, removal: Removal, key: Key) {
@@ -85,7 +98,7 @@ impl Changes {
             self.count_lost(&key, TOO_MANY_KEYS);
             vec![key]
         });
-        self.list.extend(keys.into_iter().map(|key| Invalidation::Remove(removal, cache.qualify(key))));
+        self.list.extend(keys.into_iter().flat_map(|key| cache.removals(removal, key)));
     }
 
     fn count_lost(&self, key: &dyn Display, reason: &str) {
@@ -105,33 +118,32 @@ impl Changes {
 /// or was cancelled can still commit.
 pub(crate) struct Write {
     pub changes: Changes,
-    put: Option<(EntrySpec, Lock)>,
-    /// For a put with tags from its result.
-    watch: Option<Box<Watch>>,
+    put: Option<(EntrySpec, Fill)>,
     context: Context,
     /// Collects the invalidations of the attributes that are stacked on this one, so that all are delivered as one.
     own: Postponed,
 }
 
 impl Write {
-    pub fn begin(changes: Changes, put: Option<EntrySpec>) -> BoxFuture<'static, Box<Self>> {
+    pub fn begin(mut changes: Changes, put: Option<EntrySpec>) -> BoxFuture<'static, Box<Self>> {
         Box::pin(async move {
             let context = Context::current();
-            let (mut lock, mut watch) = (None, None);
-            if let Some(cache) = changes.cache.as_ref().filter(|_| context.deferred.is_none()) {
+            changes.is_in_transaction |= context.is_in_transaction;
+            let mut fill = None;
+            // A put in a transaction only evicts, so that a rollback leaves nothing behind.
+            if let Some(cache) =
+                changes.cache.as_ref().filter(|_| context.deferred.is_none() && !changes.is_in_transaction)
+            {
                 // A row is visible from its commit, which is before the admit that follows the body.
                 let _ = cache.inner.invalidator.deliver(changes.admits()).await;
+                let (store, function) = (&cache.inner.store, cache.inner.functions.of(changes.site));
                 if let Some(spec) = &put
-                    && let Ok(LockAttempt::Granted(granted)) = cache.inner.store.lock(spec, LockRequest::Put).await
+                    && let Ok(LockAttempt::Granted(lock)) = store.lock(spec, LockRequest::Put).await
                 {
-                    if spec.policy.result_tags != 0 {
-                        let function = cache.inner.functions.of(changes.site);
-                        watch = Watch::start(cache, function, &cache.inner.store, Duration::ZERO).await;
-                    }
-                    lock = (spec.policy.result_tags == 0 || watch.is_some()).then_some(granted);
+                    fill = Fill::begin(Filler { cache, function, spec }, store, lock, Duration::ZERO).await;
                 }
             }
-            Box::new(Self { changes, put: put.zip(lock), watch, context, own: Postponed::new() })
+            Box::new(Self { changes, put: put.zip(fill), context, own: Postponed::new() })
         })
     }
 
@@ -142,28 +154,16 @@ impl Write {
 
     /// The body's own reads of the keys and tags that it changes go to the database.
     pub fn context_of_body(&self) -> Context {
-        let removed = |wanted: Removal| {
-            let removals = self.changes.list.iter().filter_map(Invalidation::removal);
-            removals.filter(|(removal, _)| *removal == wanted).map(|(_, key)| key.clone()).collect()
+        let (write, is_in_transaction) = (Some(self.own.clone()), self.changes.is_in_transaction);
+        let Some(cache) = &self.changes.cache else {
+            return Context { write, is_in_transaction, ..self.context.clone() };
         };
-        let body = self.changes.cache.clone().map(|cache| {
-            Arc::new(Body {
-                cache,
-                keys: removed(Removal::Evict),
-                tags: removed(Removal::Tag),
-                is_load: self.put.is_some(),
-                has_reads: false,
-                has_used_backup: false.into(),
-                permit_of: None,
-                has_unlocked_permit: false,
-                outer: self.context.body.clone(),
-            })
-        });
-        Context {
-            body: body.or_else(|| self.context.body.clone()),
-            write: Some(self.own.clone()),
-            ..self.context.clone()
-        }
+        let body = Body {
+            removed: self.changes.list.iter().filter_map(Invalidation::removal).map(|(_, name)| name.clone()).collect(),
+            read_set: self.put.as_ref().map(|_| ReadSet::default()),
+            ..self.context.new_body(cache)
+        };
+        Context { body: Some(Arc::new(body)), write, is_in_transaction, ..self.context.passing_on(cache) }
     }
 
     /// From here on, no key is waiting for the result.
@@ -174,40 +174,19 @@ impl Write {
     /// The body has succeeded. A put has `loaded`.
     pub fn finish(mut self: Box<Self>, loaded: Option<Loaded>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            if let (Some(cache), Some((spec, lock)), Some(loaded)) =
+            if let (Some(cache), Some((spec, fill)), Some(loaded)) =
                 (self.changes.cache.clone(), self.put.take(), loaded)
             {
                 let _ = cache.inner.invalidator.deliver(self.changes.admits()).await;
                 self.changes.list.retain(|invalidation| invalidation.removal().is_some());
-                if self.store(&cache, &spec, lock, &loaded).await {
-                    self.changes.list.clear();
+                let filler =
+                    Filler { cache: &cache, function: cache.inner.functions.of(self.changes.site), spec: &spec };
+                if store(filler, fill, loaded).await {
+                    self.changes.list.retain(|left| left.removal().is_some_and(|(removal, _)| removal.is_shared()));
                 }
             }
-            deliver_all(self.take_invalidations()).await;
+            deliver_all(self.take_invalidations(), self.changes.is_in_transaction).await;
         })
-    }
-
-    /// False if the put's key is still to be evicted.
-    async fn store(&self, cache: &Cache, spec: &EntrySpec, mut lock: Lock, loaded: &Loaded) -> bool {
-        let function = cache.inner.functions.of(self.changes.site);
-        let span = trace::put(function.name, function.shown(&spec.key));
-        let mut with_result_tags = None;
-        if let Some(watch) = &self.watch {
-            let Some((spec, _)) = watch.finish(cache, function, &mut lock, spec, loaded).await else { return false };
-            with_result_tags = Some(spec);
-        }
-        let saved = lock.store(with_result_tags.as_ref().unwrap_or(spec), loaded, Writer::Put).await;
-        let is_stored = saved.as_ref().is_ok_and(|saved| saved.is_accepted && saved.ttls.is_some());
-        trace::conclude(&span, if is_stored { "stored" } else { "evicted" }, cache.inner.store.tier());
-        cache.inner.near.invalidate(&spec.key, Removal::Evict);
-        let Ok(saved) = saved else { return false };
-        if let Some(reason) = &saved.refusal {
-            function.count_unstorable(&spec.key, reason);
-        }
-        // A put that stores nothing has evicted. But the key can be refilled from the other keys of the write, if there
-        // are any, so it goes again with them.
-        let is_alone = !self.changes.is_stacked && self.own.is_empty();
-        is_stored || is_alone
     }
 
     /// The invalidations that are for this write to deliver, and not for `deferred` or the attribute below.
@@ -229,13 +208,27 @@ impl Write {
 impl Drop for Write {
     fn drop(&mut self) {
         if let Some(template) = self.changes.awaited {
-            let reason = "the write was dropped or panicked before it had a result: add `detach = true`";
+            let reason = "the write was dropped or panicked before it had a result: remove `detach = false`";
             self.changes.count_lost(&template, reason);
         }
         for (cache, list) in self.take_invalidations() {
-            cache.inner.invalidator.deliver_in_doubt(list.into_iter().map(sparing_backup).collect());
+            let list = list.into_iter().map(sparing_backup);
+            let list = list.map(|one| if self.changes.is_in_transaction { one.uncommitted() } else { one });
+            cache.inner.invalidator.deliver_in_doubt(list.collect());
         }
     }
+}
+
+/// Stores a put's value, or evicts its key. False if the key is still to be evicted.
+async fn store(filler: Filler<'_>, fill: Fill, mut loaded: Loaded) -> bool {
+    let Filler { cache, function, spec } = filler;
+    let span = trace::put(function.name, function.shown(&spec.key));
+    fill.complete_inputs(filler, &mut loaded).await;
+    let saved = fill.store(filler, &loaded, Writer::Put).await.and_then(Result::ok);
+    let is_stored = saved.as_ref().is_some_and(|saved| saved.is_accepted && saved.ttls.is_some());
+    trace::conclude(&span, if is_stored { "stored" } else { "evicted" }, cache.inner.store.tier());
+    cache.inner.invalidator.note_replaced(&spec.key);
+    saved.is_some()
 }
 
 /// A write that failed is a sign of a database in trouble, which is what backups are for.

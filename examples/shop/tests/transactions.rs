@@ -37,7 +37,7 @@ async fn a_rollback_after_a_put(catalog: &Catalog) {
     assert_eq!(stock(catalog, 2).await, 100);
 
     rolled_back(3).await;
-    assert_eq!(stock(catalog, 3).await, 70, "without `deferred`, the cache holds a row that never was");
+    assert_eq!(stock(catalog, 3).await, 100, "without `deferred`, a put in a transaction only evicts");
 }
 
 async fn a_request_dropped_after_its_commit(catalog: &Catalog) {

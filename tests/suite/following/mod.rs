@@ -2,6 +2,7 @@
 
 mod catalog;
 mod failures;
+mod nesting;
 mod rows;
 mod set_up;
 mod visibility;

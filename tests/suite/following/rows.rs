@@ -261,8 +261,8 @@ async fn namespaces_nested_calls_and_transactions(stage: Stage) {
     let tenant = Blog { cache: blog.cache.namespace("a"), ..blog.clone() };
     tenant.assert_follows(&postgres, async || tenant.name(1).await, "UPDATE users SET name = 'A'").await;
 
+    let blog = Blog { cache: blog.cache.shared(), ..blog };
     blog.cached(&async || blog.name(1).await).await;
-    assert!(!blog.is_hit(blog.greeting(1)).await, "a call inside a body with `reads` runs its own");
     until("the outer one is cached", async || blog.is_hit(blog.greeting(1)).await).await;
     blog.cached(&async || blog.profile(1).await).await;
     assert!(

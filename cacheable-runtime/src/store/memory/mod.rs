@@ -8,7 +8,7 @@ mod queues;
 mod ttl_hash;
 
 use std::collections::VecDeque;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use self::filter::MemoryFilter;
 use self::queues::Queues;
 use self::ttl_hash::MemoryHash;
 use super::types::{
-    EntryId, Fence, Found, LockAttempt, LockRequest, Part, RecordCopy, Removal, Saved, Seen, TtlChange, Writer,
+    EntryId, Found, LockAttempt, LockRequest, Part, RecordCopy, Removal, Saved, Seen, TagState, TtlChange, Writer,
 };
 use super::waiters::QueueSignals;
 use super::{HEARTBEAT_TTL, marks};
@@ -57,20 +57,14 @@ struct Guards {
     locks: HashMap<Key, (u64, CoarseInstant)>,
     /// On the table's clock, which a test can advance.
     cooldowns: HashMap<Key, CoarseInstant>,
-    /// The writers, and when the fence lapses.
-    fences: HashMap<Key, (Vec<String>, CoarseInstant)>,
+    /// When each ends, on the table's clock.
+    holds: HashMap<(Key, Part), CoarseInstant>,
     /// For `replica_lag`, on the table's clock: when each ends, oldest first.
-    marks: HashMap<Key, VecDeque<CoarseInstant>>,
-}
-
-impl Guards {
-    fn is_fenced(&self, key: &Key, now: CoarseInstant) -> bool {
-        self.fences.get(key).is_some_and(|(_, until)| now < *until)
-    }
+    marks: HashMap<(Key, Part), VecDeque<CoarseInstant>>,
 }
 
 /// Sweeping just before the map would grow keeps it in proportion to the keys whose time has not come.
-fn sweep<T>(map: &mut HashMap<Key, T>, is_live: impl Fn(&T) -> bool) {
+fn sweep<K: Eq + Hash, T>(map: &mut HashMap<K, T>, is_live: impl Fn(&T) -> bool) {
     if map.len() == map.capacity() {
         map.retain(|_, value| is_live(value));
         map.reserve(map.len());
@@ -83,8 +77,8 @@ pub(crate) struct Lock {
     token: u64,
     /// On the table's clock.
     granted_at: CoarseInstant,
-    /// `None` if one of the tags was fenced.
-    tags: Option<TagCells>,
+    tags: TagCells,
+    pub(super) is_on_hold: bool,
 }
 
 impl MemoryStore {
@@ -139,11 +133,13 @@ impl MemoryStore {
         if !is_live || is_too_old || !entry.tags.are_alive() {
             return None;
         }
-        let id = EntryId::new(lifetime.write_id, &[]);
+        let mut id = EntryId::new(lifetime.write_id, &[]);
+        id.dependencies.clone_from(&entry.dependencies);
         Some(match spec.check_decoded(&entry) {
             Ok(()) => {
                 let (expires_at, ttl) = (lifetime.expires_at, lifetime.expires_at.since(lifetime.written_at));
-                Seen::Usable(Found { id, value: entry.value, expires_at, ttl, is_from_memory: true })
+                let is_provisional = lifetime.is_provisional;
+                Seen::Usable(Found { id, value: entry.value, expires_at, ttl, is_provisional, is_from_memory: true })
             }
             // The tags of `reads` change with their tokens, which is no fault.
             Err(reason) => Seen::Unusable { id, reason: (!spec.policy.has_reads()).then_some(reason) },
@@ -152,7 +148,8 @@ impl MemoryStore {
 
     pub(super) fn lock(self: &Arc<Self>, spec: &EntrySpec, request: LockRequest<'_>) -> LockAttempt<Lock> {
         let now = self.clock.now();
-        let tags = self.capture_unfenced(&spec.tags);
+        // In this order: a hold is there before its tag is removed.
+        let (tags, has_tag_on_hold) = (self.table.capture_tags(&spec.tags), self.tag_state(&spec.tags).is_on_hold);
         let mut guards = self.guards(&spec.key);
         if let LockRequest::Load { rejected, respects_cooldown, .. } = request {
             let is_new = |seen: &Seen| rejected.is_none_or(|rejected| rejected.write_id != seen.id().write_id);
@@ -171,29 +168,53 @@ impl MemoryStore {
         guards.cooldowns.remove(&spec.key);
         guards.locks.insert(spec.key.clone(), (token, now + self.max_hold));
         let granted_at = self.table.now();
-        LockAttempt::Granted(Lock { store: Arc::clone(self), key: spec.key.clone(), token, granted_at, tags })
+        let is_on_hold = has_tag_on_hold || self.has_hold(&guards, &spec.key, Part::Hold);
+        LockAttempt::Granted(Lock {
+            store: Arc::clone(self),
+            key: spec.key.clone(),
+            token,
+            granted_at,
+            tags,
+            is_on_hold,
+        })
     }
 
-    fn capture_unfenced(&self, tags: &[Key]) -> Option<TagCells> {
-        // In this order: a fence goes up before its tag is removed, and comes down after that.
-        let cells = self.table.capture_tags(tags);
-        tags.iter().all(|tag| !self.guards(tag).is_fenced(tag, self.clock.now())).then_some(cells)
+    /// Cells take the place of tokens here, so the tokens are all alike.
+    pub(super) fn tag_state(&self, tags: &[Key]) -> TagState {
+        let mut subjects = tags.iter().map(Key::split_hidden);
+        let is_on_hold = subjects.any(|(hidden, subject)| self.is_on_hold(&subject, Part::of_tag(hidden).1));
+        TagState { tokens: tags.iter().map(|_| 0).collect(), is_on_hold }
+    }
+
+    pub(super) fn hold(&self, key: &Key, part: Part, time: Duration) {
+        let (now, holds) = (self.table.now(), &mut self.guards(key).holds);
+        sweep(holds, |end| now < *end);
+        let end = holds.entry((key.clone(), part)).or_default();
+        *end = (now + time).max(*end);
+    }
+
+    pub(super) fn is_on_hold(&self, key: &Key, part: Part) -> bool {
+        self.has_hold(&self.guards(key), key, part)
+    }
+
+    fn has_hold(&self, guards: &Guards, key: &Key, part: Part) -> bool {
+        !guards.holds.is_empty() && guards.holds.get(&(key.clone(), part)).is_some_and(|end| self.table.now() < *end)
     }
 
     pub fn remove(&self, key: &Key, removal: Removal) {
-        self.remove_guarded(&mut self.guards(key), key, removal);
+        let mut guards = self.guards(key);
+        self.mark(&mut guards, key, removal.lag_mark());
+        if !removal.is_of_tag() {
+            self.remove_entry(&mut guards, key, removal);
+        }
+        self.remove_tags(key, removal);
     }
 
-    fn remove_guarded(&self, guards: &mut Guards, key: &Key, removal: Removal) {
-        self.mark(guards, key);
-        self.remove_unmarked(guards, key, removal);
-    }
-
-    fn mark(&self, guards: &mut Guards, key: &Key) {
+    fn mark(&self, guards: &mut Guards, key: &Key, mark: Part) {
         if !self.replica_lag.is_zero() {
             let now = self.table.now();
             sweep(&mut guards.marks, |ends| ends.back().is_some_and(|end| now < *end));
-            let ends = guards.marks.entry(key.clone()).or_default();
+            let ends = guards.marks.entry((key.clone(), mark)).or_default();
             if ends.len() == marks::KEPT {
                 ends.pop_front();
             }
@@ -201,14 +222,12 @@ impl MemoryStore {
         }
     }
 
-    pub(super) fn marks(&self, key: &Key) -> Vec<Duration> {
-        self.guards(key).marks.get(key).into_iter().flatten().map(|end| end.since(self.table.now())).collect()
+    pub(super) fn marks(&self, key: &Key, mark: Part) -> Vec<Duration> {
+        let guards = self.guards(key);
+        guards.marks.get(&(key.clone(), mark)).into_iter().flatten().map(|end| end.since(self.table.now())).collect()
     }
 
-    fn remove_unmarked(&self, guards: &mut Guards, key: &Key, removal: Removal) {
-        if removal == Removal::Tag {
-            return self.table.evict_tag(key);
-        }
+    fn remove_entry(&self, guards: &mut Guards, key: &Key, removal: Removal) {
         guards.locks.remove(key);
         guards.cooldowns.remove(key);
         let keep_backup = |entry: &mut Entry| {
@@ -217,35 +236,15 @@ impl MemoryStore {
             entry.fresh_until = CoarseInstant::PAST;
             Some(())
         };
-        if removal == Removal::Evict || self.table.update(key, keep_backup).is_none() {
+        if removal != Removal::Expire || self.table.update(key, keep_backup).is_none() {
             self.table.remove(key);
         }
     }
 
-    pub(super) fn raise_fence(&self, fence: &Fence, key: &Key, removal: Removal) {
-        let now = self.clock.now();
-        let mut guards = self.guards(key);
-        if !guards.is_fenced(key, now) {
-            guards.fences.insert(key.clone(), (Vec::new(), now + fence.ttl));
+    fn remove_tags(&self, key: &Key, removal: Removal) {
+        for tag in removal.tags(key) {
+            if removal.is_of_tag() { self.table.evict_tag(&tag) } else { self.table.evict_tag_unlogged(&tag) }
         }
-        if let Some((writers, _)) = guards.fences.get_mut(key) {
-            writers.push(fence.writer.clone());
-        }
-        self.remove_guarded(&mut guards, key, removal);
-    }
-
-    pub(super) fn lower_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> bool {
-        let mut guards = self.guards(key);
-        self.remove_guarded(&mut guards, key, removal);
-        let Some((mut writers, until)) = guards.fences.remove(key).filter(|(_, until)| self.clock.now() < *until)
-        else {
-            return false;
-        };
-        let share = writers.iter().position(|writer| *writer == fence.writer).map(|share| writers.swap_remove(share));
-        if !writers.is_empty() {
-            guards.fences.insert(key.clone(), (writers, until));
-        }
-        share.is_some()
     }
 
     pub(super) fn remove_if_current(&self, key: &Key, id: &EntryId) -> bool {
@@ -257,6 +256,7 @@ impl MemoryStore {
         });
         if is_current {
             self.table.remove(key);
+            self.remove_tags(key, Removal::SharedEntry);
         }
         is_current
     }
@@ -264,13 +264,12 @@ impl MemoryStore {
     pub(super) fn change_ttl(&self, key: &Key, change: TtlChange) -> bool {
         let now = self.table.now();
         let apply = |entry: &mut Entry| {
-            let lifetime =
-                entry.lifetime.as_ref().filter(|lifetime| now < lifetime.expires_at && entry.tags.are_alive())?;
+            let is_live = |lifetime: &&Lifetime| now < lifetime.expires_at && entry.tags.are_alive();
+            let lifetime = entry.lifetime.as_deref().filter(is_live).filter(|lifetime| !lifetime.is_provisional)?;
             let expires_at = match change {
                 TtlChange::Set(ttl) => now + ttl,
                 TtlChange::Extend { ttl, max_age } => Some((now + ttl).min(lifetime.written_at + max_age))
-                    .filter(|&extended| entry.value.is_some() && extended > lifetime.expires_at)
-                    .filter(|_| lifetime.expires_at > lifetime.written_at + self.replica_lag)?,
+                    .filter(|&extended| entry.value.is_some() && extended > lifetime.expires_at)?,
             };
             entry.set_expiry(expires_at);
             Some(())
@@ -280,7 +279,7 @@ impl MemoryStore {
 
     /// No load can begin meanwhile, so none can refill a removed entry from one that is still to go.
     pub fn clear(&self) {
-        self.mark(&mut self.guards(&super::everything()), &super::everything());
+        self.mark(&mut self.guards(&super::everything()), &super::everything(), Part::Lag);
         let mut all_guards: Vec<_> = self.guards.iter().map(Mutex::lock).collect();
         for guards in &mut all_guards {
             guards.locks.clear();
@@ -320,10 +319,11 @@ impl MemoryStore {
         loaded: &Loaded,
         writer: Writer,
         locked_at: CoarseInstant,
+        tags: TagCells,
     ) -> Result<Option<(Entry, Ttls)>, BoxError> {
         let Some(mut ttls) = spec.ttls(loaded)? else { return Ok(None) };
-        let mut written_at = if ttls.counts_from_lock { locked_at } else { self.table.now() };
-        let mut entry = spec.decoded_entry(loaded)?;
+        let mut written_at = if ttls.is_provisional { locked_at } else { self.table.now() };
+        let mut entry = Entry { tags, ..spec.decoded_entry(loaded)? };
         let mut fresh_for = ttls.value;
         if let (true, Writer::Load { began_at }) = (self.is_degraded, writer) {
             let value = ttls.value.min(spec.outage_ttl.saturating_sub(CoarseInstant::LAG));
@@ -342,8 +342,9 @@ impl MemoryStore {
             expires_at,
             backup_ttl: ttls.backup,
             backup_until: expires_at + ttls.backup,
+            is_provisional: ttls.is_provisional,
         }));
-        self.table.check_room(&spec.key, spec.tags.len(), &entry)?;
+        self.table.check_room(&spec.key, &entry)?;
         Ok(Some((entry, ttls)))
     }
 }
@@ -351,31 +352,31 @@ impl MemoryStore {
 impl Lock {
     pub fn store(self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> Saved {
         let store = &self.store;
-        let (new, refusal) = match store.new_entry(spec, loaded, writer, self.granted_at) {
+        let dependencies = loaded.inputs.dependencies.as_ref();
+        let tags = dependencies.map_or_else(|| self.tags.clone(), |dependencies| self.tags.and(&dependencies.cells));
+        let (new, refusal) = match store.new_entry(spec, loaded, writer, self.granted_at, tags.clone()) {
             Ok(new) => (new, None),
             Err(reason) => (None, Some(reason)),
         };
         let ttls = new.as_ref().map(|(_, ttls)| *ttls);
         let mut guards = store.guards(&self.key);
         if writer == Writer::Put {
-            store.mark(&mut guards, &self.key);
+            store.mark(&mut guards, &self.key, Part::Lag);
         }
         let holds = self.holds(&guards);
-        let tags = self.tags.clone().filter(TagCells::are_alive);
-        let is_accepted = holds && tags.is_some() && !guards.is_fenced(&self.key, store.clock.now());
-        match new.zip(tags).filter(|_| is_accepted) {
-            Some(((entry, _), tags)) => {
+        let is_accepted = holds && tags.are_alive();
+        match new.filter(|_| is_accepted) {
+            Some((entry, _)) => {
                 guards.locks.remove(&self.key);
-                store.table.insert(&self.key, Entry { tags, ..entry });
+                store.table.insert(&self.key, entry);
             }
-            None if holds || writer == Writer::Put => store.remove_unmarked(&mut guards, &self.key, Removal::Evict),
+            None if holds || writer == Writer::Put => store.remove_entry(&mut guards, &self.key, Removal::Evict),
             None => {}
         }
+        if writer == Writer::Put || (writer == Writer::Refresh && holds) {
+            store.remove_tags(&self.key, Removal::Evict);
+        }
         Saved { is_accepted, ttls, refusal }
-    }
-
-    pub fn add_tags(&mut self, tags: &[Key]) {
-        self.tags = self.tags.as_ref().zip(self.store.capture_unfenced(tags)).map(|(known, added)| known.and(&added));
     }
 
     pub fn cool_down(self, time: Duration) {

@@ -70,7 +70,8 @@ impl Redis {
     async fn clear_node(&self, node: &Arc<Node>) -> StoreResult<()> {
         let jobs = format!("{}:{{{JOB_MARK}", self.names.prefix);
         // Locks go in a pass of their own, or a load could store behind the cursor and free its lock ahead of it.
-        for pattern in [self.names.pattern("}:lock"), self.names.pattern("")] {
+        // So do the tokens of use, at the end, or an entry could be built from an old one that the cursor has yet to reach.
+        for pattern in ["}:lock", "", "}:used"].map(|suffix| self.names.pattern(suffix)) {
             let mut cursor = 0_u64;
             loop {
                 let scan = redis::cmd("SCAN").arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(500).take();

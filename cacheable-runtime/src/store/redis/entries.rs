@@ -8,11 +8,11 @@ use futures_util::TryFutureExt;
 use super::Redis;
 use super::client::{Answer, Operation, Priority, ScriptCall};
 use super::marks::markable;
-use super::pubsub::Event;
+use super::pubsub::event_of;
 use super::script::{script, ttl_argument};
 use crate::key::Key;
 use crate::store::fetched::Read;
-use crate::store::types::{Fence, Part, Removal, StoreError, StoreResult, TtlChange};
+use crate::store::types::{Part, Removal, StoreError, StoreResult, TtlChange};
 use crate::time::millis;
 
 impl Redis {
@@ -24,7 +24,7 @@ impl Redis {
         tags: &[Key],
         expected_bytes: usize,
     ) -> impl Future<Output = StoreResult<Read>> + use<> {
-        let others = tags.iter().map(|tag| self.names.of(tag, Part::Tag)).collect();
+        let others = tags.iter().map(|tag| self.names.of_tag(tag)).collect();
         let read = Operation::Get { name: self.names.of(key, part), others, expected_bytes };
         self.topology.send(key.as_bytes(), read, Priority::InOrder).map_ok(Answer::into_read)
     }
@@ -44,13 +44,14 @@ impl Redis {
     /// Queued at once, ahead of any later read.
     pub fn remove(self: &Arc<Self>, key: &Key, removal: Removal) -> impl Future<Output = StoreResult<()>> + use<> {
         let script = markable!("evict"; grouped, ordered);
-        let at_once = self.call(key.as_bytes(), self.marking(script, key, removal.parts(), announcing(removal)));
+        let call = self.marking(script, key, removal.parts(), removal.lag_mark(), announcing(removal));
+        let at_once = self.call(key.as_bytes(), call);
         let (redis, key) = (Arc::clone(self), key.clone());
         async move {
             match at_once.await {
                 // While a slot moves, Redis takes its keys one at a time only.
                 Err(StoreError::Moving) => {
-                    redis.mark(&key).await?;
+                    redis.mark(&key, removal.lag_mark()).await?;
                     for &part in removal.parts() {
                         let call = announcing(removal)(script.plain.call(&[redis.names.of(&key, part)]));
                         redis.call::<()>(key.as_bytes(), call.into()).await?;
@@ -62,52 +63,17 @@ impl Redis {
         }
     }
 
-    pub async fn raise_fence(self: &Arc<Self>, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<()> {
-        match self.change_fence(fence, fence.ttl, key, removal, removal.parts()).await {
-            Err(StoreError::Moving) => {
-                self.change_fence(fence, fence.ttl, key, removal, &[]).await?;
-                self.remove(key, removal).await
-            }
-            result => result.map(drop),
-        }
-    }
-
-    pub async fn lower_fence(self: &Arc<Self>, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<bool> {
-        match self.change_fence(fence, Duration::ZERO, key, removal, removal.parts()).await {
-            Err(StoreError::Moving) => {
-                self.remove(key, removal).await?;
-                self.change_fence(fence, Duration::ZERO, key, removal, &[]).await
-            }
-            result => result,
-        }
-    }
-
-    /// A `ttl` of zero lowers the fence. With no `parts` to remove, the call has only the fence's key.
-    async fn change_fence(
-        &self,
-        fence: &Fence,
-        ttl: Duration,
-        key: &Key,
-        removal: Removal,
-        parts: &[Part],
-    ) -> StoreResult<bool> {
-        let script = markable!("group", "fence"; grouped);
-        let add_arguments = |call| announcing(removal)(call).arg(&fence.writer).arg(millis(ttl));
-        let operation = match parts {
-            [] => add_arguments(script.plain.call(&[self.names.of(key, Part::Fence)])).into(),
-            _ => self.marking(script, key, &[&[Part::Fence], parts].concat(), add_arguments),
-        };
-        self.call(key.as_bytes(), operation).await
+    pub async fn hold(&self, key: &Key, part: Part, time: Duration) -> StoreResult<()> {
+        let call = script!("group", "hold"; grouped).call(&[self.names.of(key, part)]);
+        self.call(key.as_bytes(), call.arg(millis(time).max(1)).into()).await
     }
 
     pub async fn change_ttl(&self, key: &Key, change: TtlChange) -> StoreResult<bool> {
         let names = [Part::Value, Part::Backup].map(|part| self.names.of(key, part));
         let call = script!("layout", "clock", "group", "set_ttl"; grouped).call(&names);
         let call = match change {
-            TtlChange::Set(ttl) => call.arg(ttl_argument(ttl)).arg(0).arg(0),
-            TtlChange::Extend { ttl, max_age } => {
-                call.arg(ttl_argument(ttl)).arg(millis(max_age)).arg(millis(self.replica_lag))
-            }
+            TtlChange::Set(ttl) => call.arg(ttl_argument(ttl)).arg(0),
+            TtlChange::Extend { ttl, max_age } => call.arg(ttl_argument(ttl)).arg(millis(max_age)),
         };
         self.call(key.as_bytes(), call.into()).await
     }
@@ -115,6 +81,5 @@ impl Redis {
 
 /// Adds the argument with which a script announces the removal.
 fn announcing(removal: Removal) -> impl Fn(ScriptCall) -> ScriptCall {
-    let event = if removal == Removal::Tag { Event::TagEvicted as u8 } else { Event::Evicted as u8 };
-    move |call| call.arg(&[event][..])
+    move |call| call.arg(&[event_of(removal)][..])
 }

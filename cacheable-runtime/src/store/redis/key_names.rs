@@ -24,25 +24,26 @@ impl KeyNames {
             Part::Backup => b"}:backup",
             Part::Lock => b"}:lock",
             Part::Tag => b"}:tag",
-            Part::Fence => b"}:fence",
+            Part::Used => b"}:used",
+            Part::Tenants => b"}:tenants",
+            Part::Hold => return self.own("hold", key.as_str(), ""),
+            Part::TenantsHold => return self.own("hold", key.as_str(), ":tenants"),
+            Part::SharedLag => return self.own("lag", key.as_str(), ":shared"),
             Part::Lag => return self.own("lag", key.as_str(), ""),
             Part::Lease => return self.own("lock", key.as_str(), ""),
             Part::Counter => return self.own("lock", key.as_str(), ":count"),
         };
-        let pieces = [self.prefix.as_bytes(), b":{", key.as_bytes(), suffix];
-        let mut name = Name::from_elem(0, pieces.iter().map(|piece| piece.len()).sum());
-        let mut rest = &mut name[..];
-        for piece in pieces {
-            let (room, after) = rest.split_at_mut(piece.len());
-            room.copy_from_slice(piece);
-            rest = after;
-        }
-        name
+        joined([self.prefix.as_bytes(), b":{", key.as_bytes(), suffix])
+    }
+
+    pub fn of_tag(&self, tag: &Key) -> Name {
+        let (hidden, subject) = tag.split_hidden();
+        self.of(&subject, Part::of_tag(hidden).0)
     }
 
     /// A key that is no entry, and that `clear` leaves alone. No prefix can hold a `#`.
     pub fn own(&self, kind: &str, name: &str, suffix: &str) -> Name {
-        Name::from_vec(format!("{}:#{kind}:{{{name}}}{suffix}", self.prefix).into_bytes())
+        joined([&self.prefix, ":#", kind, ":{", name, "}", suffix].map(str::as_bytes))
     }
 
     pub fn pattern(&self, suffix: &str) -> String {
@@ -60,4 +61,16 @@ impl KeyNames {
     pub fn heartbeat(&self, origin: &str) -> String {
         format!("{}:#heartbeat:{origin}", self.prefix)
     }
+}
+
+#[inline(always)]
+fn joined<const N: usize>(pieces: [&[u8]; N]) -> Name {
+    let mut name = Name::from_elem(0, pieces.iter().map(|piece| piece.len()).sum());
+    let mut rest = &mut name[..];
+    for piece in pieces {
+        let (room, after) = rest.split_at_mut(piece.len());
+        room.copy_from_slice(piece);
+        rest = after;
+    }
+    name
 }

@@ -57,13 +57,13 @@ impl Server for Redis {
             LockRequest::Put => (None, "s"),
             LockRequest::Lease { will_wait, .. } => (None, if will_wait { "wr" } else { "r" }),
         };
-        let (script, parts) = match request {
+        let (script, parts): (_, &[Part]) = match request {
             LockRequest::Lease { part, .. } => {
-                (script!("layout", "group", "obstacle", "lease"; grouped), [part, Part::Counter])
+                (script!("layout", "group", "obstacle", "lease"; grouped), &[part, Part::Counter])
             }
-            _ => (script!("layout", "group", "obstacle", "lock"; grouped), [Part::Value, Part::Lock]),
+            _ => (script!("layout", "group", "obstacle", "lock"; grouped), &[Part::Value, Part::Hold, Part::Lock]),
         };
-        let call = script.call(&parts.map(|part| self.names.of(key, part))).moving(expected_bytes);
+        let call = script.call(&self.names_of(key, parts)).moving(expected_bytes);
         let call = call.arg(name).arg(rejected.map_or(&[][..], |id| id.header())).arg(flags);
         self.call(key.as_bytes(), call.into()).map(|answer| parse_attempt(answer?))
     }
@@ -84,13 +84,15 @@ impl Server for Redis {
             let Some((bytes, ttls)) = entry else { return call.arg("").arg("").arg(0).arg(0) };
             let call = call.arg(&bytes[..TIMES_OFFSET]).arg(&bytes[FIXED_BYTES..]).moving(bytes.len());
             let ttl = ttl_argument(ttls.value).cast_signed();
-            call.arg(if ttls.counts_from_lock { -ttl } else { ttl }).arg(millis(ttls.backup))
+            call.arg(if ttls.is_provisional { -ttl } else { ttl }).arg(millis(ttls.backup))
         };
         let script = markable!("layout", "clock", "group", "store"; grouped);
-        let parts = [Part::Value, Part::Backup, Part::Lock, Part::Fence];
+        let parts = [Part::Value, Part::Backup, Part::Lock, Part::Used, Part::Tenants];
         let operation = match writer {
-            Writer::Put => self.marking(script, key, &parts, add_arguments),
-            _ => add_arguments(script.plain.call(&self.names_of(key, &parts))).into(),
+            Writer::Put => self.marking(script, key, &parts, Part::Lag, add_arguments),
+            Writer::Refresh => add_arguments(script.plain.call(&self.names_of(key, &parts))).into(),
+            // A load replaces nothing that was in use, so the hidden tags stay.
+            Writer::Load { .. } => add_arguments(script.plain.call(&self.names_of(key, &parts[..3]))).into(),
         };
         self.call(key.as_bytes(), operation)
     }
@@ -103,17 +105,17 @@ impl Server for Redis {
 
     fn tag(
         &self,
-        tag: &Key,
+        subject: &Key,
+        (token, hold): (Part, Part),
         ttl: Duration,
         offered: Option<String>,
     ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<> {
-        let call =
-            script!("group", "tag"; grouped).call(&[Part::Tag, Part::Fence].map(|part| self.names.of(tag, part)));
-        self.call(tag.as_bytes(), call.arg(offered.unwrap_or_default()).arg(ttl_argument(ttl)).into())
+        let call = script!("group", "tag"; grouped).call(&[token, hold].map(|part| self.names.of(subject, part)));
+        self.call(subject.as_bytes(), call.arg(offered.unwrap_or_default()).arg(ttl_argument(ttl)).into())
     }
 
     async fn discard(&self, key: &Key, write_id: u64) -> StoreResult<bool> {
-        let names = [Part::Value, Part::Backup].map(|part| self.names.of(key, part));
+        let names = [Part::Value, Part::Backup, Part::Used].map(|part| self.names.of(key, part));
         let call = script!("layout", "group", "discard"; grouped).call(&names);
         self.call(key.as_bytes(), call.arg(&write_id.to_be_bytes()[..]).into()).await
     }

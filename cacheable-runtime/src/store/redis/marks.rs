@@ -26,37 +26,38 @@ macro_rules! markable {
 pub(super) use markable;
 
 impl Redis {
-    /// A call on these parts of the key, which also marks the key if there is a `replica_lag`.
+    /// A call on these parts of the key, which also sets its `mark` if there is a `replica_lag`.
     pub(super) fn marking(
         &self,
         script: Markable,
         key: &Key,
         parts: &[Part],
+        mark: Part,
         add_arguments: impl FnOnce(ScriptCall) -> ScriptCall,
     ) -> Operation {
         let mut names = self.names_of(key, parts);
         if self.replica_lag.is_zero() {
             return add_arguments(script.plain.call(&names)).into();
         }
-        names.push(self.names.of(key, Part::Lag));
+        names.push(self.names.of(key, mark));
         add_arguments(script.marking.call(&names)).arg(ttl_argument(self.replica_lag)).into()
     }
 
-    pub(super) fn names_of(&self, key: &Key, parts: &[Part]) -> SmallVec<[Name; 4]> {
+    pub(super) fn names_of(&self, key: &Key, parts: &[Part]) -> SmallVec<[Name; 6]> {
         parts.iter().map(|&part| self.names.of(key, part)).collect()
     }
 
     /// Only marks the key.
-    pub async fn mark(&self, key: &Key) -> StoreResult<()> {
+    pub async fn mark(&self, key: &Key, mark: Part) -> StoreResult<()> {
         if self.replica_lag.is_zero() {
             return Ok(());
         }
-        let call = script!("clock", "lag"; grouped).call(&[self.names.of(key, Part::Lag)]);
+        let call = script!("clock", "lag"; grouped).call(&[self.names.of(key, mark)]);
         self.call(key.as_bytes(), call.arg(ttl_argument(self.replica_lag)).into()).await
     }
 
-    pub async fn marks(&self, key: &Key) -> StoreResult<Vec<Duration>> {
-        let call = script!("clock", "group", "lag_left"; grouped).call(&[self.names.of(key, Part::Lag)]);
+    pub async fn marks(&self, key: &Key, mark: Part) -> StoreResult<Vec<Duration>> {
+        let call = script!("clock", "group", "lag_left"; grouped).call(&[self.names.of(key, mark)]);
         let times_left: Vec<u64> = self.call(key.as_bytes(), call.into()).await?;
         Ok(times_left.into_iter().map(Duration::from_millis).collect())
     }

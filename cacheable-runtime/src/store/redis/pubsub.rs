@@ -25,20 +25,28 @@ use super::script::script;
 use crate::key::Key;
 use crate::random::token;
 use crate::store::heartbeat::{Coverage, Heartbeat, Lost, Subscription};
-use crate::store::types::{Listener, StoreError};
+use crate::store::types::{Listener, Removal, StoreError};
 use crate::time::{Clock, Throttle};
 
 const LEAST_RETRY_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
-/// A message is one of these bytes, the sender's origin, and a key. The scripts also send `w`, for a lock that is free.
-#[derive(Clone, Copy)]
-#[repr(u8)]
-pub(super) enum Event {
-    Evicted = b'e',
-    TagEvicted = b't',
-    Cleared = b'c',
+/// A message is a letter, the sender's origin, and a key. The scripts also send `w`, for a lock that is free.
+const CLEARED: u8 = b'c';
+
+pub(super) fn event_of(removal: Removal) -> u8 {
+    match removal {
+        Removal::Evict | Removal::Expire => b'e',
+        Removal::Tag => b't',
+        Removal::SharedEntry => b's',
+        Removal::SharedTag => b'u',
+    }
+}
+
+fn removal_in(event: u8) -> Option<Removal> {
+    let all = [Removal::Evict, Removal::Tag, Removal::SharedEntry, Removal::SharedTag];
+    all.into_iter().find(|&removal| event_of(removal) == event)
 }
 
 impl Redis {
@@ -174,17 +182,13 @@ impl<'a> Subscriber<'a> {
         }
         let (origin, key) = text.get(1..)?.split_at_checked(self.redis.origin.len())?;
         let key = Key::verbatim(Some(key).filter(|key| !key.is_empty())?);
-        // The sender has dealt with its own copies, and a late echo would drop newer ones.
-        if origin != self.redis.origin {
-            let listener = self.listener.upgrade()?;
-            match text.as_bytes()[0] {
-                event if event == Event::Evicted as u8 => listener.evicted(&key),
-                event if event == Event::TagEvicted as u8 => listener.tag_evicted(&key),
-                event if event == Event::Cleared as u8 => listener.cleared(),
-                _ => {}
-            }
-        } else if text.as_bytes()[0] == Event::TagEvicted as u8 {
-            self.listener.upgrade()?.own_tag_evicted(&key);
+        let (event, is_own) = (text.as_bytes()[0], origin == self.redis.origin);
+        match removal_in(event) {
+            // The sender has dealt with its own copies, and a late echo would drop newer ones.
+            Some(removal) if is_own => self.listener.upgrade()?.own_removal_returned(&key, removal),
+            Some(removal) => self.listener.upgrade()?.removed(&key, removal),
+            None if event == CLEARED && !is_own => self.listener.upgrade()?.cleared(),
+            None => {}
         }
         self.redis.waiters.wake(&key);
         Some(())

@@ -23,8 +23,7 @@ use super::heartbeat::{Coverage, Heartbeat, Subscription};
 use super::held_locks::HeldLocks;
 use super::remote::Server;
 use super::types::{
-    Clearing, Fence, Health, Listener, LockAttempt, LockRequest, Part, Removal, StoreError, StoreResult, TtlChange,
-    Writer,
+    Clearing, Health, Listener, LockAttempt, LockRequest, Part, Removal, StoreError, StoreResult, TtlChange, Writer,
 };
 use super::waiters::Waiters;
 use crate::key::Key;
@@ -96,40 +95,34 @@ impl Simulated {
     fn call_marking<T: Send + 'static, Command: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static>(
         &self,
         key: &Key,
+        mark: Part,
         command: Command,
     ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
         let lag = self.replica_lag;
         self.call(key, move |server, key| {
-            server.mark(key, lag);
+            server.mark(key, mark, lag);
             command(server, key)
         })
     }
 
-    pub async fn mark(&self, key: &Key) -> StoreResult<()> {
-        if self.replica_lag.is_zero() { Ok(()) } else { self.call_marking(key, |_, _| ()).await }
+    pub async fn mark(&self, key: &Key, mark: Part) -> StoreResult<()> {
+        if self.replica_lag.is_zero() { Ok(()) } else { self.call_marking(key, mark, |_, _| ()).await }
     }
 
-    pub async fn marks(&self, key: &Key) -> StoreResult<Vec<Duration>> {
-        self.call(key, |server, key| server.marks(key)).await
+    pub async fn marks(&self, key: &Key, mark: Part) -> StoreResult<Vec<Duration>> {
+        self.call(key, move |server, key| server.marks(key, mark)).await
     }
 
     pub fn remove(&self, key: &Key, removal: Removal) -> impl Future<Output = StoreResult<()>> + use<> {
-        self.call_marking(key, move |server, key| server.remove(key, removal))
+        self.call_marking(key, removal.lag_mark(), move |server, key| server.remove(key, removal))
     }
 
-    pub async fn raise_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<()> {
-        let (writer, ttl) = (fence.writer.clone(), fence.ttl);
-        self.call_marking(key, move |server, key| server.raise_fence(key, removal, &writer, ttl)).await
-    }
-
-    pub async fn lower_fence(&self, fence: &Fence, key: &Key, removal: Removal) -> StoreResult<bool> {
-        let writer = fence.writer.clone();
-        self.call_marking(key, move |server, key| server.lower_fence(key, removal, &writer)).await
+    pub async fn hold(&self, key: &Key, part: Part, time: Duration) -> StoreResult<()> {
+        self.call(key, move |server, key| server.hold(key, part, time)).await
     }
 
     pub async fn change_ttl(&self, key: &Key, change: TtlChange) -> StoreResult<bool> {
-        let lag = self.replica_lag;
-        self.call(key, move |server, key| server.change_ttl(key, change, lag)).await
+        self.call(key, move |server, key| server.change_ttl(key, change)).await
     }
 
     pub async fn clear(&self, slots: &[u16]) -> Clearing {
@@ -223,7 +216,9 @@ impl Server for Simulated {
         let tags = tags.to_vec();
         self.call(key, move |server, key| {
             let get = |key: &Key, part: Part| server.get(key, part).cloned().map(Fetched::Own);
-            Read { value: get(key, part), tags: tags.iter().map(|tag| get(tag, Part::Tag)).collect() }
+            let tags =
+                tags.iter().map(Key::split_hidden).map(|(hidden, subject)| get(&subject, Part::of_tag(hidden).0));
+            Read { value: get(key, part), tags: tags.collect() }
         })
     }
 
@@ -265,7 +260,7 @@ impl Server for Simulated {
         let (token, entry) = (token.to_owned(), entry.map(|(bytes, ttls)| (bytes.to_vec(), ttls)));
         let lag = if writer == Writer::Put { self.replica_lag } else { Duration::ZERO };
         self.call(key, move |server, key| {
-            server.mark(key, lag);
+            server.mark(key, Part::Lag, lag);
             server.store(key, &token, entry, writer)
         })
     }
@@ -277,11 +272,12 @@ impl Server for Simulated {
 
     fn tag(
         &self,
-        tag: &Key,
+        subject: &Key,
+        parts: (Part, Part),
         ttl: Duration,
         offered: Option<String>,
     ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<> {
-        self.call(tag, move |server, tag| server.tag(tag, ttl, offered))
+        self.call(subject, move |server, subject| server.tag(subject, parts, ttl, offered))
     }
 
     async fn discard(&self, key: &Key, write_id: u64) -> StoreResult<bool> {

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, interval};
 
 use super::server::{Message, SimulatedServer};
-use crate::store::types::{Listener, Removal};
+use crate::store::types::Listener;
 use crate::store::waiters::Waiters;
 use crate::time::{Clock, CoarseInstant};
 
@@ -158,16 +158,11 @@ impl State {
 
 impl Subscription {
     fn dispatch(&self, message: &Message, is_own: bool) {
-        match (message, self.listener.upgrade().filter(|_| !is_own)) {
-            (Message::Removed(tag, Removal::Tag), Some(listener)) => listener.tag_evicted(tag),
-            (Message::Removed(key, _), Some(listener)) => listener.evicted(key),
-            (Message::Cleared, Some(listener)) => listener.cleared(),
+        match (message, self.listener.upgrade()) {
+            (Message::Removed(key, removal), Some(listener)) if is_own => listener.own_removal_returned(key, *removal),
+            (Message::Removed(key, removal), Some(listener)) => listener.removed(key, *removal),
+            (Message::Cleared, Some(listener)) if !is_own => listener.cleared(),
             _ => {}
-        }
-        if let (Message::Removed(tag, Removal::Tag), Some(listener)) =
-            (message, self.listener.upgrade().filter(|_| is_own))
-        {
-            listener.own_tag_evicted(tag);
         }
         if let Message::Unlocked(key) | Message::Removed(key, _) = message {
             self.waiters.wake(key);

@@ -9,7 +9,7 @@ use crate::key::Key;
 use crate::policy::Ttls;
 use crate::random::token;
 use crate::store::marks;
-use crate::store::remote::number_in;
+use crate::store::remote::{ON_HOLD, number_in};
 use crate::store::types::{LockAttempt, Part, Removal, TtlChange, Writer};
 use crate::time::millis;
 use crate::tuning::Mode;
@@ -60,17 +60,22 @@ impl SimulatedServer {
         self.now.saturating_add(millis(ttl))
     }
 
-    pub fn marks(&self, key: &Key) -> Vec<Duration> {
-        let ends = self.get(key, Part::Lag).into_iter().flat_map(|ends| ends.as_chunks().0);
+    pub fn marks(&self, key: &Key, mark: Part) -> Vec<Duration> {
+        let ends = self.get(key, mark).into_iter().flat_map(|ends| ends.as_chunks().0);
         ends.map(|end| Duration::from_millis(u64::from_be_bytes(*end).saturating_sub(self.now))).collect()
     }
 
-    pub fn mark(&mut self, key: &Key, lag: Duration) {
+    pub fn mark(&mut self, key: &Key, mark: Part, lag: Duration) {
         if !lag.is_zero() {
-            let earlier = self.get(key, Part::Lag).map_or(&[][..], |ends| ends);
+            let earlier = self.get(key, mark).map_or(&[][..], |ends| ends);
             let kept = &earlier[earlier.len().saturating_sub((marks::KEPT - 1) * size_of::<u64>())..];
-            self.set(key, Part::Lag, [kept, &self.after(lag).to_be_bytes()].concat(), lag);
+            self.set(key, mark, [kept, &self.after(lag).to_be_bytes()].concat(), lag);
         }
+    }
+
+    pub fn hold(&mut self, key: &Key, part: Part, time: Duration) {
+        let end = self.item(key, part).map_or(0, |(_, end)| *end).max(self.after(time));
+        self.items.insert((key.clone(), part), (Vec::new(), end));
     }
 
     fn holds(&self, key: &Key, part: Part, token: &str) -> bool {
@@ -117,8 +122,11 @@ impl SimulatedServer {
     /// The token ends in the time in microseconds, which also rises within one millisecond.
     pub fn grant(&mut self, key: &Key, part: Part, name: &str, lease: Duration) -> String {
         self.last_granted = (self.last_granted + 1).max(self.now * 1000);
-        let token = format!("{name}{:016}", self.last_granted);
+        let mut token = format!("{name}{:016}", self.last_granted);
         self.set(key, part, token.clone().into_bytes(), lease);
+        if part == Part::Lock && self.get(key, Part::Hold).is_some() {
+            token.push(ON_HOLD.into());
+        }
         token
     }
 
@@ -139,22 +147,24 @@ impl SimulatedServer {
         } else if self.is_awaited(key, Part::Lock) {
             self.messages.push(Message::Unlocked(key.clone()));
         }
-        self.unlink(key, Removal::Evict.parts());
-        let is_accepted = holds_lock && self.get(key, Part::Fence).is_none();
-        if let Some((bytes, mut ttls)) = entry.filter(|_| is_accepted)
+        self.unlink(key, &[Part::Value, Part::Backup, Part::Lock]);
+        if !matches!(writer, Writer::Load { .. }) {
+            self.unlink(key, &[Part::Used, Part::Tenants]);
+        }
+        if let Some((bytes, mut ttls)) = entry.filter(|_| holds_lock)
             && let Some((header, payload)) = Header::decode(&bytes)
         {
-            if ttls.counts_from_lock {
-                let held_for = self.now.saturating_sub(number_in(token) / 1000);
-                ttls.value = ttls.value.saturating_sub(Duration::from_millis(held_for));
+            let written_at = self.now.min(number_in(token) / 1000);
+            if ttls.is_provisional {
+                ttls.value = ttls.value.saturating_sub(Duration::from_millis(self.now - written_at));
             }
-            let bytes = Header { written_at: self.now, expires_at: self.after(ttls.value), ..header }.encode(payload);
+            let bytes = Header { written_at, expires_at: self.after(ttls.value), ..header }.encode(payload);
             if !ttls.backup.is_zero() {
                 self.set(key, Part::Backup, bytes.clone(), ttls.value.saturating_add(ttls.backup));
             }
             self.set(key, Part::Value, bytes, ttls.value);
         }
-        is_accepted
+        holds_lock
     }
 
     pub fn release(&mut self, key: &Key, part: Part, token: &str, cooldown: Duration) {
@@ -166,18 +176,15 @@ impl SimulatedServer {
         }
     }
 
-    pub fn tag(&mut self, tag: &Key, ttl: Duration, offered: Option<String>) -> Option<Vec<u8>> {
-        let least_expiry = self.after(ttl);
-        if let Some((token, expiry)) = self.item(tag, Part::Tag) {
-            *expiry = least_expiry.max(*expiry);
-            return Some(token.clone());
+    pub fn tag(&mut self, key: &Key, parts: (Part, Part), ttl: Duration, offered: Option<String>) -> Option<Vec<u8>> {
+        let ((part, hold), least_expiry) = (parts, self.after(ttl));
+        match self.item(key, part) {
+            Some((_, expiry)) => *expiry = least_expiry.max(*expiry),
+            None if offered.is_some() => self.set(key, part, token().into_bytes(), ttl),
+            None => {}
         }
-        let offered = offered?.into_bytes();
-        if self.get(tag, Part::Fence).is_some() {
-            return Some(offered);
-        }
-        self.set(tag, Part::Tag, token().into_bytes(), ttl);
-        self.get(tag, Part::Tag).cloned()
+        let on_hold = self.get(key, hold).map(|_| ON_HOLD);
+        Some(self.get(key, part)?.iter().copied().chain(on_hold).collect())
     }
 
     pub fn remove(&mut self, key: &Key, removal: Removal) {
@@ -188,37 +195,15 @@ impl SimulatedServer {
     pub fn discard(&mut self, key: &Key, write_id: u64) -> bool {
         let is_current = self.get(key, Part::Value).is_some_and(|entry| Header::write_id_of(entry) == write_id);
         if is_current {
-            self.unlink(key, &[Part::Value, Part::Backup]);
+            self.unlink(key, &[Part::Value, Part::Backup, Part::Used]);
             self.messages.push(Message::Removed(key.clone(), Removal::Evict));
         }
         is_current
     }
 
-    pub fn raise_fence(&mut self, key: &Key, removal: Removal, writer: &str, ttl: Duration) {
-        self.remove(key, removal);
-        match self.item(key, Part::Fence) {
-            Some((writers, _)) => writers.extend(writer.bytes()),
-            None => self.set(key, Part::Fence, writer.into(), ttl),
-        }
-    }
-
-    pub fn lower_fence(&mut self, key: &Key, removal: Removal, writer: &str) -> bool {
-        self.remove(key, removal);
-        let Some((writers, _)) = self.item(key, Part::Fence) else { return false };
-        let Some(share) = writers.chunks(writer.len()).position(|other| other == writer.as_bytes()) else {
-            return false;
-        };
-        writers.drain(share * writer.len()..(share + 1) * writer.len());
-        if writers.is_empty() {
-            self.unlink(key, &[Part::Fence]);
-        }
-        true
-    }
-
-    pub fn change_ttl(&mut self, key: &Key, change: TtlChange, lag: Duration) -> bool {
-        let Some((header, payload)) = self.get(key, Part::Value).and_then(|entry| Header::decode(entry)) else {
-            return false;
-        };
+    pub fn change_ttl(&mut self, key: &Key, change: TtlChange) -> bool {
+        let entry = self.get(key, Part::Value).and_then(|entry| Header::decode(entry));
+        let Some((header, payload)) = entry.filter(|(header, _)| !header.is_provisional) else { return false };
         let (old, payload) = (header.expires_at, payload.to_vec());
         let new = match change {
             TtlChange::Set(ttl) => {
@@ -227,7 +212,7 @@ impl SimulatedServer {
             }
             TtlChange::Extend { ttl, max_age } => {
                 let extended = self.after(ttl).min(header.written_at.saturating_add(millis(max_age)));
-                if header.is_absent || extended <= old || header.ttl() <= lag {
+                if header.is_absent || extended <= old {
                     return false;
                 }
                 extended
@@ -241,7 +226,7 @@ impl SimulatedServer {
     }
 
     pub fn clear(&mut self) {
-        self.items.retain(|(_, part), _| matches!(part, Part::Lag | Part::Lease | Part::Counter));
+        self.items.retain(|(_, part), _| !Removal::Evict.parts().contains(part) && *part != Part::Tag);
         self.messages.push(Message::Cleared);
     }
 }

@@ -26,6 +26,7 @@ fn key(id: usize) -> Key {
 fn entry(value: u64, weight: u32) -> Entry {
     let (value, tags) = (Some(Arc::new(value) as _), TagCells::default());
     Entry {
+        dependencies: None,
         value,
         shortcut: None,
         entry_type: entry_type(),

@@ -1,6 +1,7 @@
 -- Returns a tag's token, and makes the tag last at least `ttl`, or for ever for 0.
--- A missing tag takes the token offered, if there is one. The keys are the tag and its fence.
-local tags_and_fences, answers, nonce = read(1, 2), {}, nil
+-- A missing tag takes the token offered, if there is one. The keys are the tag and its hold.
+-- A `!` after the token tells of a hold.
+local tags_and_holds, answers, nonce = read(1, 2), {}, nil
 -- What this run knows of each tag, since many calls can name the same one.
 local tokens, lives = {}, {}
 
@@ -18,15 +19,12 @@ end
 
 for call = 1, CALLS do
   local tag, offered, ttl = key(1, call), arguments(call)
-  local token = tokens[tag] or tags_and_fences[call]
+  local token = tokens[tag] or tags_and_holds[call]
   if tokens[tag] or (token and #token == 16 and not token:find('%X')) then
     tokens[tag] = token
     extend(tag, ttl)
   elseif offered == '' then
     token = false
-  elseif tags_and_fences[CALLS + call] and redis.call('PTTL', key(2, call)) > 0 then
-    -- It is not kept, so no reader will accept the entry that carries it.
-    token = offered
   else
     -- Redis's own nonce keeps a second run from restoring an evicted token.
     nonce = nonce or table.concat(redis.call('TIME'))
@@ -34,6 +32,7 @@ for call = 1, CALLS do
     redis.call('SET', tag, token, 'PX', ttl)
     tokens[tag], lives[tag] = token, tonumber(ttl)
   end
-  answers[call] = token
+  local is_on_hold = token and tags_and_holds[CALLS + call] and redis.call('PTTL', key(2, call)) > 0
+  answers[call] = is_on_hold and token .. '!' or token
 end
 return answers
