@@ -2,7 +2,7 @@
 
 use proc_macro2::Span;
 use syn::ext::IdentExt;
-use syn::{Error, FnArg, GenericArgument, GenericParam, Ident, PathArguments, Result, Type, WherePredicate};
+use syn::{Error, FnArg, GenericParam, Ident, Result, Type, WherePredicate};
 
 use crate::options::{Attribute, Options, Setting, suggest};
 use crate::signature::{Argument, Function, ungroup};
@@ -40,39 +40,16 @@ pub(crate) fn check(attribute: Attribute, options: &Options, function: &Function
     Ok(())
 }
 
-/// Arguments that must not be able to change the answer. Only their types can tell, so the
-/// expansion asks the compiler.
+/// The arguments of a read that its options do not account for. Each must be a resource, such as a pool.
 pub(crate) fn arguments_outside_key<'f>(options: &Options, function: &'f Function) -> Vec<&'f Argument> {
     let is_outside = |argument: &&Argument| {
         let name = argument.name.unraw().to_string();
         !(name.starts_with('_')
             || is_keyed_or_ignored(options, &name)
+            || tokens::find(&options.cache, &name).is_some()
             || options.each.as_ref().is_some_and(|each| each.list.unraw() == name))
     };
     function.arguments.iter().filter(is_outside).collect()
-}
-
-/// Arguments whose type is named like a database's transaction, as `sqlx::Transaction` and `DatabaseTransaction` are.
-pub(crate) fn transactions<'f>(options: &Options, function: &'f Function) -> Vec<&'f Argument> {
-    let is_transaction = |argument: &&Argument| {
-        argument.ty.as_ref().is_some_and(names_transaction) && !options.ignores(&argument.name.unraw().to_string())
-    };
-    function.arguments.iter().filter(is_transaction).collect()
-}
-
-fn names_transaction(ty: &Type) -> bool {
-    let last = match ungroup(ty) {
-        Type::Reference(reference) => return names_transaction(&reference.elem),
-        Type::Path(ty) => ty.path.segments.last(),
-        _ => None,
-    };
-    let is_inside = |argument: &GenericArgument| matches!(argument, GenericArgument::Type(ty) if names_transaction(ty));
-    last.is_some_and(|last| match &last.arguments {
-        PathArguments::AngleBracketed(inner) if last.ident == "Option" || last.ident == "Box" => {
-            inner.args.iter().any(is_inside)
-        }
-        _ => last.ident.to_string().ends_with("Transaction"),
-    })
 }
 
 fn is_keyed_or_ignored(options: &Options, name: &str) -> bool {

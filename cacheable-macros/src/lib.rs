@@ -8,6 +8,7 @@ mod duration;
 mod expand;
 mod options;
 mod reads;
+mod resources;
 mod signature;
 mod template;
 mod tokens;

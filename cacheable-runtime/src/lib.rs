@@ -84,6 +84,7 @@ mod store;
 mod table;
 
 // No I/O.
+mod arguments;
 mod codec;
 mod dependency;
 mod entry;
@@ -213,9 +214,10 @@ pub use crate::tuning::Mode;
 /// What generated code and `cacheable-cli` call. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::arguments::{Opaque, argument};
     pub use crate::dependency::{Read, column, item, kind, kind_of, row};
     pub use crate::handle::admin;
-    pub use crate::key::{KeyBuilder, advice, argument, part};
+    pub use crate::key::{KeyBuilder, part};
     pub use crate::macro_support::{LocalResult, LookupResult, Reads};
     pub use crate::metrics::{Site, name_of};
     pub use crate::policy::Policy;

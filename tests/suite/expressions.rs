@@ -77,7 +77,7 @@ async fn a_ttl_is_any_duration_or_function() {
         move |minutes| *minutes * unit
     });
 
-    #[cacheable(key = "k", ttl = config.ttl)]
+    #[cacheable(key = "k", ttl = config.ttl, ignore(config))]
     async fn absent(config: Config) -> Option<u8> {
         drop(config);
         None
@@ -93,11 +93,11 @@ async fn a_ttl_is_any_duration_or_function() {
 #[tokio::test]
 async fn a_closure_uses_arguments_that_the_body_takes() {
     type Shared = Arc<Config>;
-    #[cacheable(key = "k", ttl = |_| config.ttl, unless = |name| *name != config.name)]
+    #[cacheable(key = "k", ttl = |_| config.ttl, unless = |name| *name != config.name, ignore(config))]
     async fn consumed(config: Arc<Config>) -> String {
         tokio::spawn(async move { config.name.clone() }).await.unwrap()
     }
-    #[cacheable(key = "k", ttl = |_| config.ttl)]
+    #[cacheable(key = "k", ttl = |_| config.ttl, ignore(config))]
     async fn aliased(config: Shared) -> usize {
         config.name.len()
     }
@@ -105,11 +105,11 @@ async fn a_closure_uses_arguments_that_the_body_takes() {
     async fn owned(name: String) -> String {
         name
     }
-    #[cacheable(key = "k", ttl = |_| pair.0.ttl)]
+    #[cacheable(key = "k", ttl = |_| pair.0.ttl, ignore(pair))]
     async fn disjoint(pair: (Config, Config)) -> String {
         pair.1.name
     }
-    #[cacheable(key = "k", ttl = |_| config.ttl, fallback = "1ms", background = true)]
+    #[cacheable(key = "k", ttl = |_| config.ttl, fallback = "1ms", background = true, ignore(config))]
     async fn in_background(config: Arc<Config>) -> usize {
         config.name.len()
     }

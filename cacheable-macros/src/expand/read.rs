@@ -6,7 +6,9 @@ use syn::ext::IdentExt;
 use syn::{Expr, Type};
 
 use super::{Expansion, at, hygienic};
-use crate::{checks, tokens};
+use crate::checks;
+use crate::resources::is_resource;
+use crate::signature::Argument;
 
 impl Expansion<'_> {
     pub(super) fn cacheable(&self) -> TokenStream {
@@ -158,17 +160,32 @@ impl Expansion<'_> {
         calls.chain(followed).collect()
     }
 
+    /// These are statements, and no error of the whole attribute, so that a `#[cfg]` on the argument applies to them.
     fn argument_checks(&self) -> TokenStream {
         let checks = checks::arguments_outside_key(self.options, self.function).into_iter().map(|argument| {
-            let (name, cfgs) = (&argument.name, &argument.cfgs);
-            let private = self.private(name.span());
-            let span = at(name.span());
-            if tokens::find(&self.options.condition, &name.unraw().to_string()).is_some() {
-                return quote_spanned!(span=> #(#cfgs)* #private::advice(&#name).argument_only_in_condition(););
-            }
-            quote_spanned!(span=> #(#cfgs)* #private::argument(&#name).is_outside_key().argument_outside_key();)
+            let (cfgs, check) = (&argument.cfgs, self.argument_check(argument));
+            quote!(#(#cfgs)* { #check })
         });
         checks.collect()
+    }
+
+    fn argument_check(&self, Argument { name, ty, .. }: &Argument) -> TokenStream {
+        let message = format!(
+            "`{0}` is not in the key, so calls that differ in it would share one entry: add `<{0}>`, `<{0}.field>` or \
+             `<#{0}>` to the key, or write `ignore({name})` if it cannot change the answer",
+            name.unraw()
+        );
+        if !ty.as_ref().is_some_and(|ty| is_resource(ty, &self.function.signature.generics)) {
+            return syn::Error::new(name.span(), message).into_compile_error();
+        }
+        // A row can be named `Client` too. The trait is declared here so that its message can name the argument.
+        let private = self.private(name.span());
+        quote_spanned! {at(name.span())=>
+            #[diagnostic::on_unimplemented(message = #message, label = "this can be printed, serialized or hashed, so it is data")]
+            trait __Resource: ::core::marker::Sized { fn check(self) {} }
+            impl __Resource for #private::Opaque {}
+            __Resource::check(#private::argument(&#name).nature());
+        }
     }
 
     fn option_checks(&self) -> TokenStream {

@@ -2,11 +2,10 @@
 
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
-use syn::Type;
 
 use super::keys::Fragments;
 use super::{Expansion, at, hygienic};
-use crate::{checks, tokens};
+use crate::tokens;
 
 /// Statements that record changes in `__changes`: before the body, and once its result is known.
 #[derive(Default)]
@@ -58,26 +57,14 @@ impl Expansion<'_> {
         };
         let with_result =
             if after.is_empty() { quote!(|_, _| ()) } else { hygienic!(#capture |__result, __changes| { #after }) };
-        let transaction_checks = self.transaction_checks();
         hygienic! {
             #shape
-            #transaction_checks
             let #mutable __changes = #private::Changes::new(__site, #target);
             #before
             #prepare
             #body
             #runner.#method(__changes, __body, #with_result).await
         }
-    }
-
-    fn transaction_checks(&self) -> TokenStream {
-        let checks = checks::transactions(self.options, self.function).into_iter().map(|argument| {
-            let (name, cfgs, private) = (&argument.name, &argument.cfgs, self.private(argument.name.span()));
-            // Any shared reference is `Clone`, so the question is about what it points to.
-            let deref = matches!(argument.ty, Some(Type::Reference(_))).then(|| quote!(*));
-            quote_spanned!(at(name.span())=> #(#cfgs)* #private::advice(&#deref #name).write_in_transaction();)
-        });
-        checks.collect()
     }
 
     fn admit(&self, changes: &mut Changes) {

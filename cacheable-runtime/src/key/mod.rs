@@ -1,6 +1,5 @@
 //! Keys, built on the stack, in which no argument can pass for another.
 
-mod advice;
 mod hidden_tag;
 mod lists;
 mod number;
@@ -12,13 +11,13 @@ use std::hash::{Hash, Hasher};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-pub use self::advice::advice;
 pub(crate) use self::hidden_tag::HiddenTag;
 use self::lists::Lists;
 pub(crate) use self::lists::{MAX_TAGS, distinct_tags};
 use self::number::LastNumber;
+pub(crate) use self::part::Compound;
 pub(crate) use self::part::Direct;
-pub use self::part::{argument, part};
+pub use self::part::part;
 use crate::codec::canonical;
 use crate::error::Error;
 

@@ -7,7 +7,6 @@ use std::fmt::Display;
 use std::ops::Deref;
 
 use super::KeyBuilder;
-use super::advice::Advice;
 
 /// Types whose text is written without the formatting machinery.
 pub trait Direct {
@@ -123,29 +122,15 @@ impl<T: Compound + ?Sized> Compound for &T {
 
 pub struct AsDirect<'a, T: ?Sized>(AsDisplay<'a, T>);
 pub struct AsDisplay<'a, T: ?Sized>(AsCompound<'a, T>);
-pub struct AsCompound<'a, T: ?Sized>(AsAnything<'a, T>);
-pub struct AsAnything<'a, T: ?Sized> {
+pub struct AsCompound<'a, T: ?Sized> {
     value: &'a T,
 }
 
 #[inline]
 #[doc(hidden)]
 pub fn part<T: ?Sized>(value: &T) -> AsDirect<'_, T> {
-    AsDirect(argument(value))
+    AsDirect(AsDisplay(AsCompound { value }))
 }
-
-/// For an argument that the key leaves out: `is_outside_key` compiles only if it could not be a plain
-/// placeholder, and then gives advice.
-#[inline]
-pub fn argument<T: ?Sized>(value: &T) -> AsDisplay<'_, T> {
-    AsDisplay(AsCompound(AsAnything { value }))
-}
-
-#[diagnostic::on_unimplemented(
-    message = "this argument is not in the key, so calls that differ in it would share one entry",
-    label = "add it to the key as a placeholder, or name it in `ignore(..)`"
-)]
-pub trait InKey {}
 
 impl<T: Direct + ?Sized> AsDirect<'_, T> {
     #[inline]
@@ -164,35 +149,14 @@ impl<T: Display + ?Sized> AsDisplay<'_, T> {
     pub fn write(&self, key: &mut KeyBuilder) {
         key.display(&self.value, false);
     }
-
-    pub fn is_outside_key(&self) -> Advice<(), 0>
-    where
-        T: InKey,
-    {
-        Advice::NEW
-    }
 }
 
-impl<T: Compound + ?Sized> AsCompound<'_, T> {
-    pub fn is_outside_key(&self) -> Advice<(), 0>
-    where
-        T: InKey,
-    {
-        Advice::NEW
-    }
-}
-
-impl<T: ?Sized> AsAnything<'_, T> {
+impl<T: ?Sized> AsCompound<'_, T> {
     pub fn write(&self, key: &mut KeyBuilder)
     where
         T: Compound,
     {
         self.value.write_to(key);
-    }
-
-    #[inline]
-    pub fn is_outside_key(&self) -> Advice<T, 5> {
-        Advice::NEW
     }
 
     #[inline(always)]
@@ -212,4 +176,4 @@ macro_rules! falls_back {
         }
     )*};
 }
-falls_back!(AsDirect => AsDisplay, AsDisplay => AsCompound, AsCompound => AsAnything);
+falls_back!(AsDirect => AsDisplay, AsDisplay => AsCompound);

@@ -1,0 +1,59 @@
+//! What only the compiler knows about a function's arguments, since the macro sees no more than their types' names.
+
+use std::fmt::Display;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use serde::Serialize;
+
+use crate::key::Compound;
+
+/// As in `shape`, method resolution takes the highest `RANK` whose bounds hold.
+pub struct Argument<T: ?Sized, const RANK: u8>(PhantomData<fn(&T)>);
+
+#[inline(always)]
+#[doc(hidden)]
+pub fn argument<T: ?Sized>(_: &T) -> Argument<T, 4> {
+    Argument(PhantomData)
+}
+
+/// A value that can be printed, serialized or hashed, as a customer's row that is named `Client` can.
+pub struct Data;
+
+/// Any other value, such as a pool.
+#[doc(hidden)]
+pub struct Opaque;
+
+macro_rules! data {
+    ($($rank:literal: [$($bounds:tt)*])*) => {$(
+        impl<T: $($bounds)* + ?Sized> Argument<T, $rank> {
+            #[inline(always)]
+            pub fn nature(&self) -> Data {
+                Data
+            }
+        }
+    )*};
+}
+data!(4: [Serialize] 3: [Display] 2: [Compound] 1: [Hash + Eq]);
+
+impl<T: ?Sized> Argument<T, 0> {
+    #[inline(always)]
+    pub fn nature(&self) -> Opaque {
+        Opaque
+    }
+}
+
+macro_rules! falls_back {
+    ($($from:literal => $to:literal),*) => {$(
+        impl<T: ?Sized> Deref for Argument<T, $from> {
+            type Target = Argument<T, $to>;
+
+            #[inline(always)]
+            fn deref(&self) -> &Self::Target {
+                &Argument(PhantomData)
+            }
+        }
+    )*};
+}
+falls_back!(4 => 3, 3 => 2, 2 => 1, 1 => 0);
