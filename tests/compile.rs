@@ -50,7 +50,7 @@ fn without_notes(messages: &str) -> String {
 
 #[test]
 fn each_mistake_gets_one_short_message_on_its_token() {
-    for name in ["arguments", "keys", "options", "signatures", "warnings"] {
+    for name in ["arguments", "detach", "keys", "options", "signatures", "warnings"] {
         let source = Path::new("tests/ui").join(name).with_extension("rs");
         let messages = without_notes(&compile("rustc", &source, &["--emit=metadata"]).0);
         if std::env::var_os("RECORD").is_some() {

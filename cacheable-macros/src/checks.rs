@@ -4,10 +4,10 @@ use proc_macro2::Span;
 use syn::ext::IdentExt;
 use syn::{Error, FnArg, GenericParam, Ident, Result, Type, WherePredicate};
 
-use crate::options::{Attribute, Options, Setting, suggest};
+use crate::options::{Attribute, Detach, Options, Setting, suggest};
 use crate::signature::{Argument, Function, ungroup};
 use crate::template::{Placeholder, Template};
-use crate::tokens;
+use crate::{detach, tokens};
 
 /// Each tag costs a read on every hit, and the entry's header counts them in one byte.
 const MAX_TAGS: usize = 32;
@@ -33,6 +33,9 @@ pub(crate) fn check(attribute: Attribute, options: &Options, function: &Function
     }
     if matches!(attribute, Attribute::Cacheable | Attribute::Batch) {
         generics(options, function)?;
+    }
+    if options.detach == Detach::ByDefault {
+        detach::check_signature(function)?;
     }
     if let Some(option) = options.spawning_option() {
         owned_arguments(option, function)?;

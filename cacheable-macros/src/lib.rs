@@ -4,6 +4,7 @@
 //! logic is generated, only calls into the runtime.
 
 mod checks;
+mod detach;
 mod duration;
 mod expand;
 mod options;

@@ -73,7 +73,7 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("soft_timeout",  &[Cacheable],  soft_timeout),
     ("each",          &[Batch],      |o, _, i| assigned(i).map(|v| o.each = Some(v))),
     ("admit",         WRITING,       |o, _, i| named(i).map(|v| o.admit = Some(v))),
-    ("detach",        WRITING,       |o, _, i| flag(i).map(|v| o.detach = v)),
+    ("detach",        WRITING,       |o, _, i| flag(i).map(|v| o.detach = if v { Detach::Yes } else { Detach::No })),
 ];
 
 #[derive(Default)]
@@ -99,8 +99,18 @@ pub(crate) struct Options {
     pub on_overload: Option<Expr>,
     pub background: Option<Span>,
     pub soft_timeout: Option<(Span, Duration)>,
-    pub detach: bool,
+    pub detach: Detach,
     pub each: Option<Each>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Detach {
+    #[default]
+    Unset,
+    No,
+    Yes,
+    /// It is unset, and the write needs its result.
+    ByDefault,
 }
 
 pub(crate) enum Setting {
@@ -168,7 +178,7 @@ impl Options {
     /// The option that lets it.
     pub fn spawning_option(&self) -> Option<&'static str> {
         let options = [
-            ("detach", self.detach),
+            ("detach", matches!(self.detach, Detach::Yes | Detach::ByDefault)),
             ("background", self.background.is_some()),
             ("soft_timeout", self.soft_timeout.is_some()),
         ];

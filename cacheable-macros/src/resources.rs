@@ -1,6 +1,8 @@
 //! Types that are named like a way to reach data, and not like data. A read's key may leave such an argument out.
 
-use syn::{GenericArgument, Generics, Path, PathArguments, Type, TypeParamBound, WherePredicate};
+use syn::{GenericArgument, Generics, Path, PathArguments, Type, TypeParamBound};
+
+use crate::signature::bounds_of;
 
 /// How such a type's name ends.
 const ENDINGS: &[&str] =
@@ -53,27 +55,6 @@ fn is_resource_bound(bound: &TypeParamBound) -> bool {
     // As in `ConnectionTrait`, `ConnectionLike` and `AsyncConnectionCore`.
     let stem = ["Trait", "Like", "Core"].iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(&name);
     has_ending(stem) || name == "Acquire"
-}
-
-/// The bounds of a type parameter, inline and after `where`. Those of a reference to it count too, since sqlx's
-/// users write `for<'c> &'c mut C: Executor<'c>`.
-fn bounds_of<'a>(parameter: &'a Path, generics: &'a Generics) -> impl Iterator<Item = &'a TypeParamBound> {
-    let inline = generics.type_params().filter(|other| parameter.is_ident(&other.ident)).map(|other| &other.bounds);
-    let predicates = generics.where_clause.iter().flat_map(|clause| &clause.predicates);
-    let after_where = predicates.filter_map(|predicate| match predicate {
-        WherePredicate::Type(other) if is_parameter(&other.bounded_ty, parameter) => Some(&other.bounds),
-        _ => None,
-    });
-    inline.chain(after_where).flatten()
-}
-
-fn is_parameter(ty: &Type, parameter: &Path) -> bool {
-    match ty {
-        Type::Group(inner) => is_parameter(&inner.elem, parameter),
-        Type::Reference(inner) => is_parameter(&inner.elem, parameter),
-        Type::Path(ty) => ty.path.get_ident().is_some_and(|name| parameter.is_ident(name)),
-        _ => false,
-    }
 }
 
 fn has_ending(name: &str) -> bool {

@@ -7,7 +7,10 @@ use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::visit::Visit;
 use syn::visit_mut::VisitMut;
-use syn::{Attribute, Error, Expr, FnArg, Ident, Pat, Result, ReturnType, Signature, Stmt, Token, Type, Visibility};
+use syn::{
+    Attribute, Error, Expr, FnArg, Generics, Ident, Pat, Path, Result, ReturnType, Signature, Stmt, Token, Type,
+    TypeParamBound, Visibility, WherePredicate,
+};
 
 use crate::tokens;
 
@@ -171,6 +174,27 @@ pub(crate) fn ungroup(ty: &Type) -> &Type {
     match ty {
         Type::Group(group) => ungroup(&group.elem),
         _ => ty,
+    }
+}
+
+/// The bounds of a type parameter, inline and after `where`. Those of a reference to it count too, since sqlx's
+/// users write `for<'c> &'c mut C: Executor<'c>`.
+pub(crate) fn bounds_of<'a>(parameter: &'a Path, generics: &'a Generics) -> impl Iterator<Item = &'a TypeParamBound> {
+    let inline = generics.type_params().filter(|other| parameter.is_ident(&other.ident)).map(|other| &other.bounds);
+    let predicates = generics.where_clause.iter().flat_map(|clause| &clause.predicates);
+    let after_where = predicates.filter_map(|predicate| match predicate {
+        WherePredicate::Type(other) if is_parameter(&other.bounded_ty, parameter) => Some(&other.bounds),
+        _ => None,
+    });
+    inline.chain(after_where).flatten()
+}
+
+fn is_parameter(ty: &Type, parameter: &Path) -> bool {
+    match ty {
+        Type::Group(inner) => is_parameter(&inner.elem, parameter),
+        Type::Reference(inner) => is_parameter(&inner.elem, parameter),
+        Type::Path(ty) => ty.path.get_ident().is_some_and(|name| parameter.is_ident(name)),
+        _ => false,
     }
 }
 

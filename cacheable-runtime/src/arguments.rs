@@ -57,3 +57,38 @@ macro_rules! falls_back {
     )*};
 }
 falls_back!(4 => 3, 3 => 2, 2 => 1, 1 => 0);
+
+/// `ToOwned`, with an error that says why a write which names no `detach` needs it. `Owned` is a parameter
+/// because the compiler drops this message for an associated type.
+#[diagnostic::on_unimplemented(
+    message = "this write needs its result to change the cache, so it runs in a task with copies of its arguments, but \
+               `{Self}` is not `Clone`. With `detach = false` it needs no task, but a caller that hangs up after the \
+               statement has committed leaves the old value in the cache",
+    label = "this cannot be copied"
+)]
+#[doc(hidden)]
+pub trait CopyIntoTask<Owned> {
+    fn to_owned(this: &Self) -> Owned;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: ToOwned<Owned = Owned> + ?Sized, Owned> CopyIntoTask<Owned> for T {
+    fn to_owned(this: &Self) -> Owned {
+        this.to_owned()
+    }
+}
+
+/// `Send`, with such an error.
+#[diagnostic::on_unimplemented(
+    message = "this write needs its result to change the cache, so it runs in a task, but `{Self}` is not `Send`. With \
+               `detach = false` it needs no task, but a caller that hangs up after the statement has committed leaves \
+               the old value in the cache",
+    label = "this cannot move between tasks"
+)]
+pub trait MoveIntoTask {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Send> MoveIntoTask for T {}
+
+#[doc(hidden)]
+pub fn moves_into_task<T: MoveIntoTask>(_: Option<&T>) {}

@@ -123,7 +123,8 @@ mod switch_point;
 /// template, `<result.id>` names the returned value, and a list also stands for each of its items.
 ///
 /// If the body fails, panics or is dropped, its write may still happen, so the key is expired at once and
-/// again a lease later.
+/// again a lease later. A write that needs `<result>` runs in a task with copies of its arguments, so that it finishes
+/// even if its caller hangs up. `detach = false` turns that off.
 ///
 /// ```
 /// #[cacheable_runtime::cache_evict(key = "user:<id>", tags = ["users"])]
@@ -214,7 +215,7 @@ pub use crate::tuning::Mode;
 /// What generated code and `cacheable-cli` call. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::arguments::{Opaque, argument};
+    pub use crate::arguments::{CopyIntoTask, Opaque, argument, moves_into_task};
     pub use crate::dependency::{Read, column, item, kind, kind_of, row};
     pub use crate::handle::admin;
     pub use crate::key::{KeyBuilder, part};

@@ -19,7 +19,7 @@ run_on!([Memory]: a_detached_write_passes_on_its_panic, shutdown_reports_a_write
 
 impl App {
     /// The load of row 0 stands for the wait for the commit's answer.
-    #[cache_evict(key = "<kind>:<result>", detach = true, cache = self.cache)]
+    #[cache_evict(key = "<kind>:<result>", cache = self.cache)]
     async fn create(&self, kind: &str, id: u64) -> Result<u64, Failure> {
         self.update(id, kind.len() as u32);
         self.select(0).await?;
@@ -67,7 +67,7 @@ async fn a_detached_write_that_outlives_deferred_still_evicts(stage: Stage) {
 }
 
 async fn a_dropped_write_whose_key_is_unknown_is_counted_and_logged(stage: Stage) {
-    #[cache_evict(key = "user:<result>", cache = app.cache)]
+    #[cache_evict(key = "user:<result>", detach = false, cache = app.cache)]
     async fn attached(app: &App) -> Result<u64, Failure> {
         app.select(0).await.map(|_| 1)
     }

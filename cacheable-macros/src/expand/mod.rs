@@ -17,11 +17,11 @@ use syn::{Expr, Result};
 
 use self::keys::Keys;
 pub(crate) use self::keys::key_macro;
-use crate::checks;
 use crate::duration::Jitter;
-use crate::options::{Attribute, Options, Setting};
+use crate::options::{Attribute, Detach, Options, Setting};
 use crate::signature::Function;
 use crate::template::Template;
+use crate::{checks, detach};
 
 /// `quote!` whose locals the user's code can neither see nor shadow. Their names start with `__`, since hygiene does
 /// not hide the user's unit structs and constants, such as Diesel's columns, from a `let`.
@@ -44,8 +44,11 @@ pub(crate) fn attribute(attribute: Attribute, options: TokenStream, function: To
 }
 
 fn try_attribute(attribute: Attribute, options: TokenStream, function: TokenStream) -> Result<TokenStream> {
-    let options = Options::parse(attribute, options)?;
+    let mut options = Options::parse(attribute, options)?;
     let function: Function = syn::parse2(function)?;
+    if options.detach == Detach::Unset && detach::awaits_result(attribute, &options, &function) {
+        options.detach = Detach::ByDefault;
+    }
     checks::check(attribute, &options, &function)?;
     let expansion = Expansion { keys: Keys::of_function(&options, &function), options: &options, function: &function };
     let statements = match attribute {

@@ -12,9 +12,11 @@
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::ext::IdentExt;
-use syn::{Ident, ReceiverKind, Type};
+use syn::{Ident, Receiver, ReceiverKind, Type};
 
 use super::{Expansion, at, hygienic};
+use crate::options::Detach;
+use crate::signature::Argument;
 use crate::tokens;
 
 impl Expansion<'_> {
@@ -23,15 +25,16 @@ impl Expansion<'_> {
         let (mut copies, mut borrows) = (TokenStream::new(), TokenStream::new());
         let mut copy = |cfgs: &[syn::Attribute], from: &Ident, to: &Ident, ty: TokenStream| {
             let owned = Ident::new(&format!("__owned_{}", from.unraw()), Span::mixed_site());
+            let to_owned = self.to_owned_trait(from.span());
             copies.extend(quote_spanned! {at(from.span())=>
-                #(#cfgs)* let #owned = <#ty as ::std::borrow::ToOwned>::to_owned(#from);
+                #(#cfgs)* let #owned = <#ty as #to_owned>::to_owned(#from);
             });
             borrows.extend(hygienic!(#(#cfgs)* let #to: &#ty = ::core::borrow::Borrow::borrow(&#owned);));
         };
         let mut body = self.function.body.clone();
         if let Some(receiver) = self.function.signature.receiver()
             && tokens::find(&body, "self").is_some()
-            && let Some(ty) = borrowed_receiver(&receiver.kind)
+            && let Some(ty) = borrowed_receiver(receiver)
         {
             // No `__`, since a macro in the body may print this name, as `tracing::info!(self.id)` does.
             let this = Ident::new("this", Span::mixed_site());
@@ -47,15 +50,41 @@ impl Expansion<'_> {
                 copy(&argument.cfgs, &argument.name, &argument.name, quote!(#ty));
             }
         }
-        let future = self.future(&borrows, body);
-        hygienic!(#copies let __body = #future;)
+        let (checks, future) = (self.send_checks(), self.future(&borrows, body));
+        hygienic!(#checks #copies let __body = #future;)
+    }
+
+    fn to_owned_trait(&self, span: Span) -> TokenStream {
+        let private = self.private(span);
+        match self.options.detach {
+            Detach::ByDefault => quote_spanned!(at(span)=> #private::CopyIntoTask<_>),
+            _ => quote_spanned!(at(span)=> ::std::borrow::ToOwned),
+        }
+    }
+
+    /// Where the user asked for no task, these errors say why there is one.
+    fn send_checks(&self) -> TokenStream {
+        if self.options.detach != Detach::ByDefault {
+            return TokenStream::new();
+        }
+        let private = self.private(self.output_span());
+        let mut checks = quote_spanned!(self.output_span()=> #private::moves_into_task(__shape.no_output().as_ref()););
+        for Argument { name, cfgs, ty, .. } in &self.function.arguments {
+            if !matches!(ty, Some(Type::Reference(_))) && self.function.body_may_use(name) {
+                let private = self.private(name.span());
+                checks.extend(quote_spanned! {at(name.span())=>
+                    #(#cfgs)* #private::moves_into_task(::core::option::Option::Some(&#name));
+                });
+            }
+        }
+        checks
     }
 }
 
 /// What a receiver such as `&self` or `self: &Arc<Self>` points to.
-fn borrowed_receiver(kind: &ReceiverKind) -> Option<TokenStream> {
-    match kind {
-        ReceiverKind::Reference(..) => Some(quote!(Self)),
+fn borrowed_receiver(receiver: &Receiver) -> Option<TokenStream> {
+    match &receiver.kind {
+        ReceiverKind::Reference(..) => Some(quote_spanned!(at(receiver.self_token.span)=> Self)),
         ReceiverKind::Typed(_, ty) => match &**ty {
             Type::Reference(syn::TypeReference { elem, .. }) => Some(quote!(#elem)),
             _ => None,

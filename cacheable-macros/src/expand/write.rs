@@ -51,7 +51,7 @@ impl Expansion<'_> {
         before.extend(self.function.is_above_write.then(|| hygienic!(__changes.stacked();)));
         let (private, shape, target) = (self.private(Span::call_site()), self.shape(), self.target());
         let mutable = (!before.is_empty()).then(|| quote!(mut));
-        let (body, method, capture) = match self.options.detach {
+        let (body, method, capture) = match self.options.spawns_body() {
             true => (self.owned_body(), quote!(write_detached), quote!(move)),
             false => (self.pinned_body(), quote!(write), TokenStream::new()),
         };

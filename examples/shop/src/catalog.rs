@@ -26,7 +26,7 @@ pub struct Catalog {
 
 impl Catalog {
     #[cache_put(key = "product:<id>", policy = PRODUCTS)]
-    #[cache_evict(tags = "category:<result.category>")]
+    #[cache_evict(tags = "category:<result.category>", detach = false)]
     pub async fn take(&self, transaction: &mut AnyConnection, id: i64, count: u32) -> sqlx::Result<Option<Product>> {
         database::lower_stock(transaction, id, count).await
     }

@@ -27,7 +27,7 @@ pub struct Product {
     pub stock: i64,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct NewProduct {
     pub name: String,
     pub category: String,
