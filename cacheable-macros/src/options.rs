@@ -47,6 +47,7 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("tags",          ALL,           |o, _, i| templates(i).map(|v| o.tags = v)),
     ("condition",     ALL,           |o, _, i| code(i).map(|v| o.condition = Some(v))),
     ("cache",         ALL,           |o, _, i| code(i).map(|v| o.cache = Some(v))),
+    ("shared",        ALL,           |o, _, i| flag(i).map(|v| o.is_shared = v)),
     ("crate",         ALL,           |o, _, i| assigned(i).map(|v| o.runtime = Some(v))),
     ("ignore",        ALL,           |o, _, i| names(i).map(|v| o.ignored = v)),
     ("policy",        STORING,       |o, _, i| code(i).map(|v| o.base_policy = Some(v))),
@@ -83,6 +84,7 @@ pub(crate) struct Options {
     pub reads: Vec<Read>,
     pub condition: Option<Expr>,
     pub cache: Option<Expr>,
+    pub is_shared: bool,
     pub runtime: Option<Path>,
     pub base_policy: Option<Expr>,
     /// Options that become a call of the `Policy` method with the same name.

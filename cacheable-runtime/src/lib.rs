@@ -119,7 +119,7 @@ mod switch_point;
 
 /// Evicts keys or tags after an async function has run.
 ///
-/// Takes `key` (one template or a list), `tags`, `condition`, `admit`, `detach`, `ignore`, `cache` and `crate`. In a
+/// Takes `key` (one template or a list), `tags`, `condition`, `admit`, `detach`, `shared`, `cache` and `crate`. In a
 /// template, `<result.id>` names the returned value, and a list also stands for each of its items.
 ///
 /// If the body fails, panics or is dropped, its write may still happen, so the key is expired at once and
@@ -135,7 +135,7 @@ mod switch_point;
 pub use cacheable_macros::cache_evict;
 /// Always runs an async function, and stores what it returns.
 ///
-/// Takes `key`, `admit`, `detach`, `ignore`, `condition`, `unless`, `cache`, `crate`, and the options of [`cacheable`] that
+/// Takes `key`, `admit`, `detach`, `shared`, `condition`, `unless`, `cache`, `crate`, and the options of [`cacheable`] that
 /// describe an entry. Give it the same `version` and `tags` as the reader, best through a shared `policy`.
 ///
 /// Of two puts that race, neither can know whose row is newer, so the key ends up evicted.

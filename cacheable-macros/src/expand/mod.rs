@@ -135,8 +135,15 @@ impl Expansion<'_> {
         if !self.options.reads.is_empty() {
             return hygienic!(__target);
         }
-        let (cache, condition) = (self.cache(), self.options.condition.iter());
-        quote!(#cache #(.when(#condition))*)
+        let (cache, modifiers) = (self.cache(), self.target_modifiers());
+        quote!(#cache #modifiers)
+    }
+
+    /// The calls that follow [`cache`](Self::cache).
+    fn target_modifiers(&self) -> TokenStream {
+        let condition = self.options.condition.iter();
+        let shared = self.options.is_shared.then(|| quote!(.shared()));
+        quote!(#(.when(#condition))* #shared)
     }
 
     fn cache(&self) -> TokenStream {

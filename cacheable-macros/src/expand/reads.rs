@@ -18,7 +18,8 @@ impl Expansion<'_> {
             return TokenStream::new();
         }
         let (private, cache) = (self.private(Span::call_site()), self.cache());
-        let condition = self.options.condition.iter();
+        // Its own statement, so that a cache that the first `let` borrows from a temporary lives on.
+        let modifiers = Some(self.target_modifiers()).filter(|modifiers| !modifiers.is_empty()).into_iter();
         let reads = self.options.reads.iter().map(|read| self.describe(read));
         let count = self.options.reads.len();
         let kinds = self.options.reads.iter().flat_map(|read| &read.conditions).map(|condition| self.kind(condition));
@@ -26,7 +27,7 @@ impl Expansion<'_> {
         hygienic! {
             #filter_check
             let __target = #cache;
-            #(let __target = __target.when(#condition);)*
+            #(let __target = __target #modifiers;)*
             let __reads = {
                 static READS: [#private::Read; #count] = [#(#reads),*];
                 &READS

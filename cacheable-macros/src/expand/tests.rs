@@ -21,3 +21,21 @@ fn the_headline_attribute_expands_as_recorded() {
     assert!(expansion.lines().count() < 50);
     assert_eq!(expansion, include_str!("find.expanded.txt"), "\n{expansion}");
 }
+
+#[test]
+fn shared_marks_the_target_of_each_attribute() {
+    let attributes = [
+        (Attribute::Cacheable, quote!(key = "<ids>")),
+        (Attribute::Cacheable, quote!(key = "<ids>", reads = [users])),
+        (Attribute::Batch, quote!(key = "<id>", each = id in ids)),
+        (Attribute::Put, quote!(key = "<ids>")),
+        (Attribute::Evict, quote!(key = "<ids>")),
+    ];
+    for (kind, options) in attributes {
+        for is_shared in [true, false] {
+            let expansion =
+                attribute(kind, quote!(#options, shared = #is_shared), quote! { async fn f(ids: &[u64]) {} });
+            assert_eq!(expansion.to_string().contains(". shared ()"), is_shared, "{expansion}");
+        }
+    }
+}
