@@ -42,6 +42,7 @@
 //! | `postgres` | `Builder::follow`, which evicts for `reads`; it includes `tls` and `uuid` |
 //! | `uuid` | a `Uuid` as a value in `reads` |
 //! | `tower` | `NamespaceLayer`, which scopes each request to its tenant, and `GuardLayer`, which enforces the block and allow lists |
+//! | `sqlx`, `diesel-async` | hits for a function that takes the driver's connection, which is asked whether it is in a transaction |
 
 #![warn(missing_docs)]
 
@@ -227,7 +228,7 @@ pub mod __private {
     #[cfg(feature = "simulation")]
     pub use crate::store::simulated as simulation;
     pub use crate::target::Target;
-    pub use crate::transaction_state::TransactionState;
+    pub use crate::transaction_state::{TransactionState, inspect};
     pub use crate::write::Changes;
 
     /// The name of a closure's type, which holds the type arguments of the function around it.

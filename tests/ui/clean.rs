@@ -29,6 +29,13 @@ pub async fn put(id: u64) -> u64 {
     id + 1 // covered
 }
 
+pub struct Pool(u64);
+
+#[cacheable(key = "count")]
+pub async fn count(pool: &Pool, _spare: &mut Pool) -> u64 {
+    pool.0 // covered
+}
+
 #[cache_evict(key = "user:<result>", tags = "users")]
 pub async fn create(id: u64) -> u64 {
     id + 1 // covered

@@ -5,6 +5,7 @@ mod owned;
 mod read;
 mod reads;
 mod rules;
+mod transaction;
 mod write;
 
 #[cfg(test)]
@@ -17,6 +18,7 @@ use syn::{Expr, Result};
 
 use self::keys::Keys;
 pub(crate) use self::keys::key_macro;
+use self::transaction::Suspect;
 use crate::duration::Jitter;
 use crate::options::{Attribute, Detach, Options, Setting};
 use crate::signature::Function;
@@ -50,7 +52,8 @@ fn try_attribute(attribute: Attribute, options: TokenStream, function: TokenStre
         options.detach = Detach::ByDefault;
     }
     checks::check(attribute, &options, &function)?;
-    let expansion = Expansion { keys: Keys::of_function(&options, &function), options: &options, function: &function };
+    let (keys, suspects) = (Keys::of_function(&options, &function), Suspect::all(attribute, &options, &function));
+    let expansion = Expansion { options: &options, function: &function, keys, suspects };
     let statements = match attribute {
         Attribute::Cacheable => expansion.cacheable(),
         Attribute::Batch => expansion.batch(),
@@ -58,7 +61,8 @@ fn try_attribute(attribute: Attribute, options: TokenStream, function: TokenStre
         Attribute::Evict => expansion.evict(),
     };
     let (runtime, private) = (&expansion.keys.runtime, expansion.private(Span::call_site()));
-    Ok(function.with_body(quote!(use #runtime::__private as #private; #statements)))
+    let transaction = expansion.transaction_state();
+    Ok(function.with_body(quote!(use #runtime::__private as #private; #transaction #statements)))
 }
 
 /// The pieces that the four attributes share.
@@ -66,6 +70,7 @@ struct Expansion<'a> {
     options: &'a Options,
     function: &'a Function,
     keys: Keys<'a>,
+    suspects: Vec<Suspect<'a>>,
 }
 
 impl Expansion<'_> {
@@ -143,7 +148,8 @@ impl Expansion<'_> {
     fn target_modifiers(&self) -> TokenStream {
         let condition = self.options.condition.iter();
         let shared = self.options.is_shared.then(|| quote!(.shared()));
-        quote!(#(.when(#condition))* #shared)
+        let transaction = (!self.suspects.is_empty()).then(|| hygienic!(.in_transaction(__transaction)));
+        quote!(#(.when(#condition))* #shared #transaction)
     }
 
     fn cache(&self) -> TokenStream {
