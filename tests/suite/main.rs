@@ -47,6 +47,7 @@ mod sealed;
 mod sentinels;
 mod settings;
 mod signatures;
+mod skipped_fields;
 mod stale;
 mod tags;
 mod tenants;

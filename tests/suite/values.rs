@@ -55,8 +55,8 @@ macro_rules! assert_outcome {
     }};
 }
 
-const HIT: (u64, u64) = (1, 0);
-const REFUSED: (u64, u64) = (0, 2);
+pub const HIT: (u64, u64) = (1, 0);
+pub const REFUSED: (u64, u64) = (0, 2);
 
 pub fn day(day: u32) -> NaiveDate {
     NaiveDate::from_ymd_opt(2026, 1, day).unwrap()

@@ -1,11 +1,12 @@
-//! A layer between a codec's deserializer and a type. It limits the depth, and can find a field that the type reads
-//! but never writes.
+//! A layer between a codec's deserializer and a type. It limits the depth, and can find a field that the type never
+//! writes.
 
+use std::alloc::Layout;
 use std::any::type_name;
 use std::cell::{Cell, RefCell};
 use std::fmt;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use serde::de::value::{U64Deserializer, UnitDeserializer};
 use serde::de::{
     self, DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, IgnoredAny, MapAccess, SeqAccess, VariantAccess,
@@ -13,18 +14,34 @@ use serde::de::{
 };
 
 use super::Limit;
+use super::layout::{Measured, Members, Seen, Struct, is_derived_field};
+use super::walk::Place;
 use crate::error::BoxError;
 
 type Names = &'static [&'static str];
 
-/// Each struct that a value's `Serialize` showed, with no field and with each field that it wrote or reported as
-/// skipped. An enum's variants all have the empty name.
-pub(super) type WrittenFields = HashSet<(&'static str, Option<&'static str>)>;
+/// What a value's `Serialize` showed.
+#[derive(Default)]
+pub(super) struct WrittenFields {
+    /// Each struct, with no field and with each field that it wrote or reported as skipped. An enum's variants all have
+    /// the empty name.
+    pub names: HashSet<(&'static str, Option<&'static str>)>,
+    /// By struct and field. With these, the decoder also looks for fields that serde never shows.
+    pub places: Option<HashMap<(&'static str, &'static str), Place>>,
+}
 
-/// Holds the field's name, among the struct's aliases.
 #[derive(Debug, thiserror::Error)]
-#[error("the field `{0}` is read but never written, as with `#[serde(skip_serializing)]`")]
-pub(super) struct UnwrittenField(String);
+pub(super) enum UnwrittenField {
+    /// Holds the field's name, among the struct's aliases.
+    #[error("the field `{0}` is read but never written, as with `#[serde(skip_serializing)]`")]
+    OnlyRead(String),
+    /// Holds the struct's name.
+    #[error(
+        "`{0}` has a field that is never written, as with `#[serde(skip)]`. Remove that, or derive `PartialEq` so that \
+         an annotated function stores the values whose field has its default"
+    )]
+    Skipped(&'static str),
+}
 
 /// The state of one decoding.
 pub(super) struct Decoder<'a> {
@@ -36,6 +53,11 @@ pub(super) struct Decoder<'a> {
     tested: RefCell<HashSet<Names>>,
     /// The struct that is being tested, or that failed the test.
     suspect: Cell<Option<Test>>,
+    /// The structs whose size has been compared with that of their fields.
+    sized: RefCell<HashSet<Struct>>,
+    /// One that is too large for its fields.
+    too_large: Cell<Option<&'static str>>,
+    is_interrupted: Cell<bool>,
 }
 
 /// serde lists a struct's aliases among its fields, so a name that was not written proves nothing. But a derived
@@ -57,7 +79,15 @@ impl<'a> Decoder<'a> {
             written,
             tested: RefCell::default(),
             suspect: Cell::new(None),
+            sized: RefCell::default(),
+            too_large: Cell::new(None),
+            is_interrupted: Cell::new(false),
         }
+    }
+
+    /// The decoding was given up to measure a field, and must begin again.
+    pub fn is_interrupted(&self) -> bool {
+        self.is_interrupted.get()
     }
 
     pub fn decode<'de, T: DeserializeOwned, D>(&self, deserializer: D) -> Result<T, BoxError>
@@ -74,9 +104,11 @@ impl<'a> Decoder<'a> {
         if self.is_too_deep.get() {
             return Err(Limit::Depth.into());
         }
-        let (Some(test), Some(written)) = (self.suspect.get(), self.written) else { return Ok(()) };
-        let unwritten = test.fields.iter().filter(|&&field| !written.contains(&(test.name, Some(field))));
-        Err(UnwrittenField(unwritten.copied().collect::<Vec<_>>().join("` or `")).into())
+        if let (Some(test), Some(written)) = (self.suspect.get(), self.written) {
+            let unwritten = test.fields.iter().filter(|&&field| !written.names.contains(&(test.name, Some(field))));
+            return Err(UnwrittenField::OnlyRead(unwritten.copied().collect::<Vec<_>>().join("` or `")).into());
+        }
+        self.too_large.get().map_or(Ok(()), |name| Err(UnwrittenField::Skipped(name).into()))
     }
 
     #[inline]
@@ -106,12 +138,38 @@ impl<'a> Decoder<'a> {
     }
 
     fn test(&self, written: &WrittenFields, name: &'static str, fields: Names) -> Option<Box<Test>> {
-        let is_new = written.contains(&(name, None)) && self.tested.borrow_mut().insert(fields);
-        let count = || fields.iter().filter(|&&field| written.contains(&(name, Some(field)))).count();
+        let is_new = written.names.contains(&(name, None)) && self.tested.borrow_mut().insert(fields);
+        let count = || fields.iter().filter(|&&field| written.names.contains(&(name, Some(field)))).count();
         is_new
             .then(count)
             .filter(|&written| written < fields.len())
             .map(|written| Box::new(Test { name, fields, written }))
+    }
+
+    /// The struct that `V` builds, if its size is still to be checked.
+    #[inline]
+    fn struct_to_check<'de, V: Visitor<'de>>(&self, fields: Names) -> Option<Struct> {
+        self.written?.places.as_ref()?;
+        Struct::of::<V>(fields).filter(|found| self.sized.borrow_mut().insert(*found))
+    }
+
+    /// `record` is the name that serde has for the struct.
+    fn check_size(&self, record: &'static str, checked: Struct, fields: &[Layout]) {
+        let seen = || {
+            let mut seen = Seen::default();
+            let places = self.written.iter().flat_map(|written| written.places.iter().flatten());
+            for ((_, field), place) in places.filter(|((name, _), _)| *name == record) {
+                if checked.fields.contains(field) {
+                    seen.is_reordered |= place.is_before_previous;
+                } else {
+                    seen.unread_bytes += place.size;
+                }
+            }
+            seen
+        };
+        if checked.has_more_than(fields, seen) {
+            self.too_large.set(Some(checked.name));
+        }
     }
 }
 
@@ -140,8 +198,21 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Layer<'_, D> {
         deserialize_f32() deserialize_f64() deserialize_str() deserialize_string() deserialize_bytes()
         deserialize_byte_buf() deserialize_option() deserialize_unit() deserialize_seq() deserialize_map()
         deserialize_unit_struct(name: &'static str) deserialize_newtype_struct(name: &'static str)
-        deserialize_tuple(len: usize) deserialize_tuple_struct(name: &'static str, len: usize)
-        deserialize_enum(name: &'static str, variants: Names)
+        deserialize_tuple(len: usize) deserialize_enum(name: &'static str, variants: Names)
+    }
+
+    #[inline]
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        len: usize,
+        visitor: V,
+    ) -> Result<V::Value, D::Error> {
+        let layer = self.decoder.wrap(visitor);
+        match self.decoder.struct_to_check::<V>(&[]) {
+            Some(checked) => self.inner.deserialize_tuple_struct(name, len, TupleVisitor { layer, name, checked }),
+            None => self.inner.deserialize_tuple_struct(name, len, layer),
+        }
     }
 
     #[inline]
@@ -151,6 +222,16 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Layer<'_, D> {
         fields: Names,
         visitor: V,
     ) -> Result<V::Value, D::Error> {
+        if let Some(checked) = self.decoder.struct_to_check::<V>(fields) {
+            match checked.measured() {
+                Measured::Partly(known) => {
+                    self.decoder.is_interrupted.set(true);
+                    return Err(checked.measure_next(known, visitor));
+                }
+                Measured::Fully(layouts) => self.decoder.check_size(name, checked, &layouts),
+                Measured::NoStruct => {}
+            }
+        }
         self.inner.deserialize_struct(name, fields, self.decoder.visit_struct(name, fields, visitor))
     }
 
@@ -274,6 +355,28 @@ impl<'de, D: VariantAccess<'de>> VariantAccess<'de> for Layer<'_, D> {
     }
 }
 
+/// Checks the size of a tuple struct.
+struct TupleVisitor<'a, V> {
+    layer: Layer<'a, V>,
+    name: &'static str,
+    checked: Struct,
+}
+
+impl<'de, V: Visitor<'de>> Visitor<'de> for TupleVisitor<'_, V> {
+    type Value = V::Value;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.layer.expecting(formatter)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<V::Value, A::Error> {
+        let (decoder, mut members) = (self.layer.decoder, Members { items, layouts: Vec::new() });
+        let value = self.layer.visit_seq(&mut members)?;
+        decoder.check_size(self.name, self.checked, &members.layouts);
+        Ok(value)
+    }
+}
+
 struct StructVisitor<'a, V> {
     layer: Layer<'a, V>,
     test: Option<Box<Test>>,
@@ -320,7 +423,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Fields<'_, A> {
         }
         self.has_ended = true;
         let (Some(test), Some(seed)) = (&self.test, seed) else { return Ok(None) };
-        if !type_name::<S::Value>().ends_with("::__Field") {
+        if !is_derived_field::<S>() {
             return Ok(None);
         }
         let key = seed.deserialize(U64Deserializer::<A::Error>::new(test.written as u64)).ok();

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::decoder::WrittenFields;
-use super::walk::{Node, Observer};
+use super::walk::{Node, Observer, Place};
 
 fn hash(node: Node, bytes: &[u8]) -> u64 {
     xxh3_64_with_seed(bytes, node as u64)
@@ -61,7 +61,13 @@ impl Observer for Structure {
 
     fn declare(&mut self, record: &'static str, field: Option<&'static str>, _: bool) {
         if let Some(written) = &mut self.written {
-            written.insert((record, field));
+            written.names.insert((record, field));
+        }
+    }
+
+    fn locate(&mut self, record: &'static str, field: &'static str, place: Place) {
+        if let Some(places) = self.written.as_mut().and_then(|written| written.places.as_mut()) {
+            places.entry((record, field)).or_insert(place);
         }
     }
 }

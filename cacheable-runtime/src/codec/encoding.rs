@@ -72,8 +72,15 @@ impl Encoding {
         written: Option<&WrittenFields>,
         decode: &(dyn Fn(&Decoder<'_>) -> Result<T, BoxError> + Sync),
     ) -> Result<T, BoxError> {
-        let attempt = |max_depth| decode(&Decoder::new(self.is_human_readable(), max_depth, written));
-        match run(0, || attempt(SHALLOW_DEPTH)) {
+        let attempt = |max_depth| loop {
+            let decoder = Decoder::new(self.is_human_readable(), max_depth, written);
+            // A type's own code can unwrap the error that interrupts it.
+            let result = catch_panic(|| decode(&decoder));
+            if !decoder.is_interrupted() {
+                return result;
+            }
+        };
+        match attempt(SHALLOW_DEPTH) {
             // An enum's variant is one level of a value, and up to two of its bytes.
             Err(error) if error.is::<Limit>() => run(MAX_DEPTH, || attempt(2 * MAX_DEPTH)),
             result => result,

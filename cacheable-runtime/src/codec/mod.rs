@@ -12,6 +12,7 @@ mod fingerprint;
 mod header;
 #[cfg(feature = "encryption")]
 mod keyring;
+mod layout;
 mod read_back;
 mod walk;
 mod weight;

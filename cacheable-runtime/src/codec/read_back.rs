@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use super::decoder::UnwrittenField;
+use super::decoder::{UnwrittenField, WrittenFields};
 use super::digest::{FieldNames, Structure, WriteDebug, print_alike};
 use super::encoding::{catch_panic, run};
 use super::{Codec, Encoding, Erased, Header, Limit, MAX_VALUE_BYTES, Survey, ValueType};
@@ -101,7 +101,9 @@ impl ValueType {
         let Comparison { equals, write_debug } = candidate.comparison;
         let original: &dyn Any = &**candidate.value;
         let mut expected = Structure::new(equals.is_some());
-        expected.written = (check == Check::Same).then(Default::default);
+        // `Debug` shows a skipped field itself, and also whether the value loses anything by it.
+        let places = write_debug.is_none().then(Default::default);
+        expected.written = (check == Check::Same).then(|| WrittenFields { places, ..WrittenFields::default() });
         (self.walk)(original, encoding.is_human_readable(), &mut expected)?;
 
         let (decoded, unwritten) = match self.decode(encoding, bytes, expected.written.as_ref()) {

@@ -29,6 +29,14 @@ pub(super) enum Node {
     Record = 15,
 }
 
+/// Where a field is in its struct's memory.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub size: usize,
+    /// It lies before the field that was written just before it.
+    pub is_before_previous: bool,
+}
+
 pub(super) trait Observer {
     fn leaf(&mut self, node: Node, bytes: &[u8]);
     /// A number that is `size` bytes wide.
@@ -41,6 +49,7 @@ pub(super) trait Observer {
     fn child(&mut self, _size: usize) {}
     /// Names a struct, and then each of its fields. An enum's variants all have the empty name.
     fn declare(&mut self, _record: &'static str, _field: Option<&'static str>, _is_skipped: bool) {}
+    fn locate(&mut self, _record: &'static str, _field: &'static str, _place: Place) {}
 }
 
 /// Gives the value's depth. It stops with a [`Limit`] before the stack is at risk, or the walk takes long.
@@ -49,7 +58,8 @@ pub(super) fn walk<T: Serialize + ?Sized>(
     is_human_readable: bool,
     observer: &mut dyn Observer,
 ) -> Result<usize, BoxError> {
-    let mut walker = Walker { observer, is_human_readable, record: "", depth: 0, deepest: 0, nodes: 0, limit: None };
+    let mut walker =
+        Walker { observer, is_human_readable, record: Record::default(), depth: 0, deepest: 0, nodes: 0, limit: None };
     let result = walker.child(value);
     match walker.limit {
         Some(limit) => Err(limit.into()),
@@ -60,13 +70,20 @@ pub(super) fn walk<T: Serialize + ?Sized>(
 struct Walker<'a> {
     observer: &'a mut dyn Observer,
     is_human_readable: bool,
-    /// The struct whose fields are being reported.
-    record: &'static str,
+    record: Record,
     depth: usize,
     deepest: usize,
     /// Each takes a byte or more when it is encoded.
     nodes: usize,
     limit: Option<Limit>,
+}
+
+/// The struct whose fields are being reported.
+#[derive(Clone, Copy, Default)]
+struct Record {
+    name: &'static str,
+    /// The address and the type of the last one.
+    last_field: (usize, &'static str),
 }
 
 impl Walker<'_> {
@@ -123,13 +140,19 @@ impl Walker<'_> {
     }
 
     fn field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Result<(), Error> {
-        self.observer.declare(self.record, Some(name), false);
+        self.observer.declare(self.record.name, Some(name), false);
+        let field = (std::ptr::from_ref(value).addr(), type_name::<T>());
+        let previous = std::mem::replace(&mut self.record.last_field, field);
+        // With `serialize_with`, serde passes a temporary in place of the field.
+        let is_in_struct = |(_, name): (usize, &str)| !name.contains("::__SerializeWith");
+        let is_before_previous = field.0 < previous.0 && is_in_struct(field) && is_in_struct(previous);
+        self.observer.locate(self.record.name, name, Place { size: size_of_val(value), is_before_previous });
         self.observer.leaf(Node::Name, name.as_bytes());
         self.child(value)
     }
 
     fn begin_record(&mut self, name: &'static str) {
-        self.record = name;
+        self.record = Record { name, ..Record::default() };
         self.observer.declare(name, None, false);
     }
 
@@ -295,7 +318,7 @@ macro_rules! compounds {
             }
 
             $(fn skip_field(&mut self, $name: &'static str) -> Result<(), Error> {
-                self.observer.declare(self.record, Some($name), true);
+                self.observer.declare(self.record.name, Some($name), true);
                 Ok(())
             })?
 
