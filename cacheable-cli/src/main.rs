@@ -95,6 +95,6 @@ fn builder(
         "monitor": false,
     }))
     .map_err(|error| Failure::usage(error.to_string()))?;
-    let builder = Cache::builder().in_memory().redis_timeout(REDIS_TIMEOUT);
+    let builder = Cache::builder().in_memory().redis_timeout(REDIS_TIMEOUT).log_keys(true);
     Ok(builder.settings(&Settings::from_env()?)?.settings(&options)?)
 }

@@ -1,6 +1,6 @@
-//! The spans of calls, puts and evictions. `docs/operations.md` lists their fields.
+//! The spans of calls, puts and evictions. `docs/operations.md` lists their fields. Also what `log_keys` hides.
 
-use std::fmt::Display;
+use std::fmt::{self, Display, Formatter};
 
 use tracing::field::Empty;
 use tracing::level_filters::{LevelFilter, STATIC_MAX_LEVEL};
@@ -33,9 +33,26 @@ pub(crate) fn local_hit(function: &str, key: &dyn Display) {
     conclude(&trace_span!("cache.call", function, %key, outcome = Empty, tier = Empty), "hit", Tier::Memory);
 }
 
+const HIDDEN: &str = "(hidden by log_keys)";
+
+/// A message from a codec or from a type's own code, which can quote a value. Only `{:#}` shows it, so a reason that
+/// holds one is safe to log with `{}`.
+#[derive(Debug)]
+pub(crate) struct MayQuote(pub String);
+
+impl Display for MayQuote {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        // serde takes this message from the type, and not from the value.
+        let is_harmless = self.0.starts_with("missing field `");
+        formatter.write_str(if formatter.alternate() || is_harmless { &self.0 } else { HIDDEN })
+    }
+}
+
+impl std::error::Error for MayQuote {}
+
 /// For `log_keys`: the text, or a mark in its place.
 pub(crate) fn shown(logs_keys: bool, text: &dyn Display) -> &dyn Display {
-    if logs_keys { text } else { &"(hidden)" }
+    if logs_keys { text } else { &HIDDEN }
 }
 
 pub(crate) fn call(function: &str, key: &dyn Display) -> Span {

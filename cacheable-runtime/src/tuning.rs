@@ -77,7 +77,7 @@ impl Default for Tuning {
             audit: 0.0,
             hot_rate: 100,
             overrides: Vec::new(),
-            logs_keys: true,
+            logs_keys: false,
             on_failed_eviction: None,
             wrap_tasks: None,
             clock: Clock::Coarse,

@@ -3,14 +3,20 @@
 use std::sync::Arc;
 
 use cacheable_runtime::{cacheable, deferred, key};
+use serde::{Deserialize, Serialize, Serializer};
 use tracing::instrument::WithSubscriber;
 use tracing_subscriber::fmt::format::FmtSpan;
 
 use crate::app::*;
 use crate::local::until_local;
 use crate::stage::Stage;
+use crate::values::twice;
 
-run_on!([Memory, Single]: each_call_and_eviction_has_a_span_with_its_outcome, keys_can_be_kept_out_of_logs_and_spans);
+run_on!([Memory, Single]:
+    each_call_and_eviction_has_a_span_with_its_outcome,
+    keys_are_in_logs_and_spans_only_on_request,
+    a_warning_gives_its_reason_and_quotes_a_value_only_on_request,
+);
 
 /// A line for each event, and for each span when it closes.
 async fn trace_of(work: impl Future<Output = ()>) -> String {
@@ -21,7 +27,7 @@ async fn trace_of(work: impl Future<Output = ()>) -> String {
 }
 
 async fn each_call_and_eviction_has_a_span_with_its_outcome(stage: Stage) {
-    let app = stage.app().await;
+    let app = stage.app_with(|builder| builder.log_keys(true)).await;
     let trace = trace_of(async {
         find(&app, 1).await.unwrap();
         find(&app, 1).await.unwrap();
@@ -58,9 +64,13 @@ async fn as_length(app: &App, address: &str) -> usize {
     address.len()
 }
 
-async fn keys_can_be_kept_out_of_logs_and_spans(stage: Stage) {
+async fn app_that_logs_keys(stage: &Stage, log_keys: bool) -> App {
+    if log_keys { stage.app_with(|builder| builder.log_keys(true)).await } else { stage.app().await }
+}
+
+async fn keys_are_in_logs_and_spans_only_on_request(stage: Stage) {
     for log_keys in [true, false] {
-        let (app, address) = (stage.app_with(|builder| builder.log_keys(log_keys)).await, "ada@example.com");
+        let (app, address) = (app_that_logs_keys(&stage, log_keys).await, "ada@example.com");
         let trace = trace_of(async {
             as_text(&app, address).await;
             as_text(&app, address).await;
@@ -69,7 +79,31 @@ async fn keys_can_be_kept_out_of_logs_and_spans(stage: Stage) {
             app.cache.evict(key!("mail:<address>")).await.unwrap();
         })
         .await;
-        assert!(trace.contains("could not be read") && trace.contains("cache.evict"), "{trace}");
+        assert!(trace.contains("written with another type") && trace.contains("cache.evict"), "{trace}");
         assert_eq!(trace.contains(address), log_keys, "{trace}");
+    }
+}
+
+async fn a_warning_gives_its_reason_and_quotes_a_value_only_on_request(stage: Stage) {
+    /// It is written as text and read as a number, so the decoder's error quotes it.
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Unreadable(#[serde(serialize_with = "as_secret")] u8);
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Unwritable(#[serde(serialize_with = "fail")] u8);
+    fn as_secret<S: Serializer>(_: &u8, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str("s3cret")
+    }
+    fn fail<S: Serializer>(_: &u8, _: S) -> Result<S::Ok, S::Error> {
+        Err(serde::ser::Error::custom("s3cret is too short"))
+    }
+    for log_keys in [true, false] {
+        let app = &app_that_logs_keys(&stage, log_keys).await;
+        let trace = trace_of(async {
+            twice!(app, Unreadable, Unreadable(1));
+            twice!(app, Unwritable, Unwritable(1));
+        })
+        .await;
+        assert!(trace.contains("it does not read back") && trace.contains("The likely cause"), "{trace}");
+        assert_eq!(trace.matches("s3cret").count(), if log_keys { 2 } else { 0 }, "{trace}");
     }
 }

@@ -24,8 +24,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::canonical::canonical;
-use self::decoder::{Decoder, WrittenFields};
 pub(crate) use self::dependency_list::DependencyList;
+use self::decoder::{Decoder, UnwrittenField, WrittenFields};
 use self::digest::Structure;
 pub(crate) use self::encoding::Encoding;
 pub(crate) use self::envelope::Envelope;
@@ -38,6 +38,7 @@ use self::walk::Observer;
 pub(crate) use self::weight::Survey;
 use crate::error::BoxError;
 use crate::shape::Form;
+use crate::trace::MayQuote;
 
 /// Larger values are returned, not stored: they would stall Redis for everyone.
 pub(crate) const MAX_VALUE_BYTES: usize = 16 << 20;
@@ -110,8 +111,12 @@ impl<T: Value> Typed<T> {
             id: TypeId::of::<T>(),
             name: type_name::<T>,
             fingerprint: fingerprint::of::<T>,
-            encode: |value, encoding| encoding.encode(value.downcast_ref::<T>().ok_or("not this type")?),
-            decode: |encoding, bytes, decoder| Ok(Arc::new(encoding.decode_with::<T>(bytes, decoder)?)),
+            encode: |value, encoding| {
+                encoding.encode(value.downcast_ref::<T>().ok_or("not this type")?).map_err(may_quote)
+            },
+            decode: |encoding, bytes, decoder| {
+                Ok(Arc::new(encoding.decode_with::<T>(bytes, decoder).map_err(may_quote)?))
+            },
             walk: |value, is_human_readable, observer| {
                 walk::walk(value.downcast_ref::<T>().ok_or("not this type")?, is_human_readable, observer)
             },
@@ -145,6 +150,11 @@ impl<T> Typed<T> {
     pub fn output<F: Form<Value = T>>(&self, value: Stored) -> Option<F::Output> {
         F::join(self.restore(value)?)
     }
+}
+
+/// Marks each error that is not the cache's own.
+fn may_quote(error: BoxError) -> BoxError {
+    if error.is::<Limit>() || error.is::<UnwrittenField>() { error } else { MayQuote(error.to_string()).into() }
 }
 
 impl ValueType {

@@ -2,7 +2,7 @@
 //! entry is used only if the reader's type has the fields that the writer's had.
 
 use std::any::Any;
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
 use std::marker::PhantomData;
 use std::ops::Deref;
 
@@ -175,15 +175,25 @@ enum Check {
 }
 
 fn does_not_decode(error: BoxError) -> BoxError {
-    if error.is::<Limit>() {
-        return error;
-    }
-    format!(
-        "it does not read back: {error}. The likely cause: `skip_serializing_if` or `skip_serializing` without \
-         `default`, or a type that this codec lacks"
-    )
-    .into()
+    if error.is::<Limit>() { error } else { DoesNotDecode(error).into() }
 }
+
+#[derive(Debug)]
+struct DoesNotDecode(BoxError);
+
+impl fmt::Display for DoesNotDecode {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("it does not read back: ")?;
+        // With the same formatter, which says whether the error may quote the value.
+        fmt::Display::fmt(&self.0, formatter)?;
+        formatter.write_str(
+            ". The likely cause: `skip_serializing_if` or `skip_serializing` without `default`, or a type that this codec \
+             lacks",
+        )
+    }
+}
+
+impl std::error::Error for DoesNotDecode {}
 
 fn likely_cause(survey: &Survey, encoding: Encoding) -> &'static str {
     if survey.has_some_null {
@@ -216,7 +226,7 @@ fn equals<T: PartialEq + 'static>(one: &dyn Any, other: &dyn Any) -> bool {
     one.downcast_ref::<T>() == other.downcast_ref::<T>()
 }
 
-fn write_debug<T: Debug + 'static>(value: &dyn Any, out: &mut dyn std::fmt::Write) -> std::fmt::Result {
+fn write_debug<T: Debug + 'static>(value: &dyn Any, out: &mut dyn fmt::Write) -> fmt::Result {
     write!(out, "{:?}", value.downcast_ref::<T>())
 }
 

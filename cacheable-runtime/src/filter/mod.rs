@@ -198,7 +198,8 @@ impl LiveFilter {
         let mut members = Members::new();
         while let Some(member) = source.next().await {
             let member = member.map_err(|cause| self.failed("its source failed").caused_by(cause))?;
-            let code = layout.code(&member).ok_or_else(|| self.failed(&format!("{member:?} is not an integer")))?;
+            let not_an_integer = || self.failed("a member is not an integer").caused_by(format!("{member:?}").into());
+            let code = layout.code(&member).ok_or_else(not_an_integer)?;
             members.by_shard[layout.shard(code)].push(code);
             tokio::task::consume_budget().await;
         }
@@ -241,7 +242,8 @@ impl LiveFilter {
                     tracing::info!(filter = self.name(), members, "the filter was rebuilt");
                     return pause;
                 }
-                Ok(Err(_)) if !tuning.logs_keys => tracing::warn!(filter = self.name(), "a filter's rebuild failed"),
+                // Only the error's source can quote a member.
+                Ok(Err(error)) if !tuning.logs_keys => tracing::warn!(%error, "a filter's rebuild failed"),
                 Ok(Err(error)) => tracing::warn!(error = &error as &dyn std::error::Error, "a filter's rebuild failed"),
                 Err(_) => tracing::error!(filter = self.name(), "the filter's source panicked"),
             }

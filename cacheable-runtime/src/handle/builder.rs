@@ -242,7 +242,8 @@ impl Builder {
         self
     }
 
-    /// Whether logs and spans may show keys, and messages that can quote a value. True by default.
+    /// Whether logs and spans may show keys, and messages that can quote a value. False by default, since a key can
+    /// hold a token or an address.
     pub fn log_keys(mut self, log_keys: bool) -> Self {
         self.tuning.logs_keys = log_keys;
         self

@@ -177,9 +177,9 @@ impl Function {
         self.has_warned[warning as usize].load(Ordering::Relaxed)
     }
 
+    /// The reason is logged even without `log_keys`, so any part that can quote a key or a value must be a `MayQuote`.
     pub fn warn_once(&self, warning: Warning, key: &dyn Display, reason: &dyn Display) {
         if let Some((what, reason)) = self.first_warning(warning, reason) {
-            let reason = self.shown(&reason).to_string();
             tracing::warn!(function = self.name, key = %self.shown(key), ?reason, "{what}");
         }
     }
@@ -208,7 +208,8 @@ impl Function {
             Warning::LostEviction => "an eviction was lost, so an old value may stay until it expires",
         };
         // A decoder's message can quote what was stored.
-        Some((what, reason.to_string().chars().take(400).collect()))
+        let reason = if self.logs_keys { format!("{reason:#}") } else { reason.to_string() };
+        Some((what, reason.chars().take(600).collect()))
     }
 
     /// Text from a key or a value, as a log or a span may show it.
