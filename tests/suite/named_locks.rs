@@ -15,13 +15,15 @@ run_on!([Memory, Single, Cluster, Sentinel]:
     holders_take_turns_with_rising_tokens,
     evictions_clears_and_the_mode_leave_it_alone,
 );
-run_on!([Memory, Single]: a_cancelled_waiter_leaves_no_trace);
+run_on!([Memory, Single, Cluster]: it_is_free_once_release_returns);
+run_on!([Memory, Single]: a_cancelled_waiter_leaves_no_trace, a_shutdown_wakes_a_holder_that_waits_to_be_told);
 run_on!([Single]:
     the_watchdog_keeps_it_past_its_lease,
     without_redis_nobody_gets_it_and_the_holder_is_told_first,
     a_holder_is_told_that_redis_lost_it_and_tokens_still_rise,
     a_shutdown_frees_it_and_tells_the_holder,
     a_clear_leaves_a_schedules_lock,
+    release_waits_for_redis_and_fails_without_it,
 );
 
 async fn holders_take_turns_with_rising_tokens(stage: Stage) {
@@ -128,4 +130,37 @@ async fn a_clear_leaves_a_schedules_lock(stage: Stage) {
     assert_eq!(stage.keys("t:*:lock"), ["t:{%job:schedule:users:0}:lock"]);
     stage.flush();
     until("the round ends with its lock", async || app.running() == 0).await;
+}
+
+async fn it_is_free_once_release_returns(stage: Stage) {
+    let (one, other) = stage.two_apps().await;
+    for app in [&one, &other].into_iter().cycle().take(200) {
+        let guard = app.cache.try_lock("job").await.unwrap().expect("the lock is free");
+        guard.release().await.unwrap();
+    }
+}
+
+async fn release_waits_for_redis_and_fails_without_it(stage: Stage) {
+    let (app, proxy) = stage.proxied_app(|builder| builder).await;
+    let (first, second) = (app.cache.lock("first").await.unwrap(), app.cache.lock("second").await.unwrap());
+    proxy.set(testkit::proxy::Mode::HoldAnswers);
+    let mut release = Box::pin(first.release());
+    assert!(futures_util::poll!(&mut release).is_pending());
+    until("Redis has freed it", async || stage.keys("t:#lock:{first}").is_empty()).await;
+    assert!(futures_util::poll!(&mut release).is_pending(), "the answer has not arrived");
+    proxy.set(testkit::proxy::Mode::Pass);
+    release.await.unwrap();
+
+    proxy.disconnect();
+    assert_eq!(second.release().await.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!(stage.keys("t:#lock:{second}").len(), 1);
+}
+
+async fn a_shutdown_wakes_a_holder_that_waits_to_be_told(stage: Stage) {
+    let app = stage.app().await;
+    let guard = app.cache.lock("job").await.unwrap();
+    let mut lost = Box::pin(guard.lost());
+    assert!(futures_util::poll!(&mut lost).is_pending());
+    app.cache.shutdown().await.unwrap();
+    assert!(lost.now_or_never().is_some());
 }

@@ -20,7 +20,7 @@ use crate::turns::Turn;
 ///     () = send_invoices(guard.fencing_token()) => {}
 ///     () = guard.lost() => eprintln!("another process may have the lock now"),
 /// }
-/// # Ok(())
+/// guard.release().await
 /// # }
 /// ```
 ///
@@ -35,7 +35,7 @@ pub struct LockGuard {
     lease: Lease,
     _turn: Turn,
     /// Keeps the watchdog running.
-    _cache: Cache,
+    cache: Cache,
 }
 
 impl LockGuard {
@@ -50,7 +50,19 @@ impl LockGuard {
     /// Ends when this holder can no longer be sure of the lock: Redis has said that it is gone, no renewal has been
     /// confirmed for nine tenths of a lease, or the cache has shut down. From then on it ends at once.
     pub async fn lost(&self) {
-        self.lease.lost().await;
+        tokio::select! {
+            () = self.lease.lost() => {}
+            () = self.cache.inner.tasks.stopped() => {}
+        }
+    }
+
+    /// Frees the lock, and returns once Redis has done so. Dropping the guard frees it too, but another process can find it
+    /// taken for a moment after that.
+    ///
+    /// # Errors
+    /// If Redis does not confirm it. The lock then lapses after a [`lease`](crate::Builder::lease) at the latest.
+    pub async fn release(mut self) -> Result<(), Error> {
+        Ok(self.lease.release().await?)
     }
 }
 
@@ -75,7 +87,7 @@ impl Cache {
         let waiter = self.inner.store.waiter(&key);
         loop {
             match self.inner.store.try_lease(&key, Part::Lease, true).await? {
-                LockAttempt::Granted(lease) => return Ok(LockGuard { lease, _turn: turn, _cache: self.clone() }),
+                LockAttempt::Granted(lease) => return Ok(LockGuard { lease, _turn: turn, cache: self.clone() }),
                 LockAttempt::Held(left) | LockAttempt::CoolingDown(left) => {
                     if let Some(waiter) = &waiter {
                         waiter.wait(left + Duration::from_millis(1)).await;
@@ -93,7 +105,7 @@ impl Cache {
         let key = self.key_of_lock(key.into())?;
         let Some(turn) = self.inner.turns.try_take(&key) else { return Ok(None) };
         Ok(match self.inner.store.try_lease(&key, Part::Lease, false).await? {
-            LockAttempt::Granted(lease) => Some(LockGuard { lease, _turn: turn, _cache: self.clone() }),
+            LockAttempt::Granted(lease) => Some(LockGuard { lease, _turn: turn, cache: self.clone() }),
             LockAttempt::Held(_) | LockAttempt::CoolingDown(_) => None,
         })
     }

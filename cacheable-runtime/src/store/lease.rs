@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use super::Lock;
+use super::{Lock, StoreResult};
 use crate::time::{Clock, CoarseInstant};
 
 /// Dropping it frees the lock.
@@ -52,6 +52,14 @@ impl Lease {
             biased;
             () = self.lost() => None,
             output = work => Some(output),
+        }
+    }
+
+    /// Frees the lock, and waits until the server has done so.
+    pub async fn release(&mut self) -> StoreResult<()> {
+        match &mut self.shared {
+            Some((lock, _)) => lock.free().await,
+            None => Ok(()),
         }
     }
 

@@ -240,6 +240,11 @@ impl Lock {
     pub fn cool_down(self, time: Duration) {
         dispatch!(self, lock => lock.cool_down(time));
     }
+
+    /// For a lease, which has no such lock in memory.
+    async fn free(&mut self) -> StoreResult<()> {
+        dispatch!(self, lock => lock.free().await, memory => Ok(()))
+    }
 }
 
 /// Servers and connections.

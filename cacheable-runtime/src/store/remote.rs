@@ -62,6 +62,9 @@ pub(crate) trait Server: Send + Sync + 'static {
     /// Frees a lock whose token starts with `token`. If this fails, the lease ends the lock.
     fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration);
 
+    /// The same with no cooldown, and with the server's answer.
+    fn free(&self, key: &Key, part: Part, token: &str) -> impl Future<Output = StoreResult<()>> + Send;
+
     /// Gives a tag's token, and makes it last at least `ttl`. A missing tag is created only if a token is `offered`.
     /// `parts` are the token's and the hold's.
     fn tag(
@@ -410,6 +413,13 @@ impl<S: Server> Lock<S> {
             self.server.discard(&self.key, Header::write_id_of(bytes)).await?;
         }
         Ok(Saved { is_accepted, ttls, refusal })
+    }
+
+    /// The token stays until the server has answered, so that a drop tries again after an error or a cancellation.
+    pub async fn free(&mut self) -> StoreResult<()> {
+        self.server.free(&self.key, self.part, &self.token).await?;
+        self.server.held_locks().remove(&std::mem::take(&mut self.token));
+        Ok(())
     }
 
     pub fn cool_down(mut self, time: Duration) {

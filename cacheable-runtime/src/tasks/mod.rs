@@ -147,6 +147,10 @@ impl Tasks {
         self.stop.is_cancelled()
     }
 
+    pub async fn stopped(&self) {
+        self.stop.cancelled().await;
+    }
+
     pub async fn join(&self) {
         self.background.close();
         self.background.wait().await;

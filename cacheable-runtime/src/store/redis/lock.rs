@@ -98,9 +98,12 @@ impl Server for Redis {
     }
 
     fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) {
-        let call = script!("layout", "group", "release"; grouped).call(&[self.names.of(key, part)]);
-        let released = self.call::<()>(key.as_bytes(), call.arg(token).arg(millis(cooldown)).into());
+        let released = self.send_release(key, part, token, cooldown);
         self.tasks.spawn_drained(async { drop(released.await) });
+    }
+
+    async fn free(&self, key: &Key, part: Part, token: &str) -> StoreResult<()> {
+        self.send_release(key, part, token, Duration::ZERO).await
     }
 
     fn tag(
@@ -147,6 +150,17 @@ fn parse_attempt(answer: Value) -> StoreResult<LockAttempt<String, Vec<u8>>> {
 }
 
 impl Redis {
+    fn send_release(
+        &self,
+        key: &Key,
+        part: Part,
+        token: &str,
+        cooldown: Duration,
+    ) -> impl Future<Output = StoreResult<()>> + use<> {
+        let call = script!("layout", "group", "release"; grouped).call(&[self.names.of(key, part)]);
+        self.call(key.as_bytes(), call.arg(token).arg(millis(cooldown)).into())
+    }
+
     pub(super) async fn renew_locks(self: Arc<Self>) {
         let period = self.held_locks.watchdog_interval();
         let mut rounds = interval(period);

@@ -270,6 +270,11 @@ impl Server for Simulated {
         drop(self.process.send(self.slot(key).into(), move |server| server.release(&own_key, part, &token, cooldown)));
     }
 
+    async fn free(&self, key: &Key, part: Part, token: &str) -> StoreResult<()> {
+        let token = token.to_owned();
+        self.call(key, move |server, key| server.release(key, part, &token, Duration::ZERO)).await
+    }
+
     fn tag(
         &self,
         subject: &Key,
