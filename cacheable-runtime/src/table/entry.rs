@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::TagCells;
@@ -27,14 +28,13 @@ pub(crate) struct EntryType {
 impl EntryType {
     #[inline(always)]
     pub fn new(type_id: TypeId, version: u32, tags: &[Key]) -> Self {
-        let is_first = |&(index, tag): &(usize, &Key)| !tags[..index].contains(tag);
-        let hashes = tags.iter().enumerate().filter(is_first).map(|(_, tag)| xxh3_64(tag.as_bytes()));
-        Self {
-            type_id,
-            stamp: TypeStamp::new(type_id, version),
-            has_tags: !tags.is_empty(),
-            digest: hashes.fold(0, u64::wrapping_add),
-        }
+        let digest = match tags {
+            [] => 0,
+            [tag] => hash(tag),
+            [one, other] if one != other => hash(one).wrapping_add(hash(other)),
+            _ => sum_of_distinct_hashes(tags),
+        };
+        Self { type_id, stamp: TypeStamp::new(type_id, version), has_tags: !tags.is_empty(), digest }
     }
 
     /// `digest` is a policy's `result_tags`.
@@ -53,6 +53,19 @@ impl EntryType {
     pub(super) fn stamp(&self) -> Option<TypeStamp> {
         (!self.has_tags).then_some(self.stamp)
     }
+}
+
+#[inline(always)]
+fn hash(tag: &Key) -> u64 {
+    xxh3_64(tag.as_bytes())
+}
+
+/// A caller's list can give any number of tags, and their limit is checked only later.
+fn sum_of_distinct_hashes(tags: &[Key]) -> u64 {
+    let mut hashes: SmallVec<[u64; 16]> = tags.iter().map(hash).collect();
+    hashes.sort_unstable();
+    hashes.dedup();
+    hashes.into_iter().fold(0, u64::wrapping_add)
 }
 
 /// An [`EntryType`] without tags, small enough for a bucket. One type's versions never share a stamp. Two types rarely do,
@@ -107,5 +120,33 @@ impl Entry {
             lifetime.expires_at = expires_at;
             lifetime.backup_until = expires_at + lifetime.backup_ttl;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of(ids: impl IntoIterator<Item = u32>) -> EntryType {
+        let tags: Vec<Key> = ids.into_iter().map(|id| Key::verbatim(&format!("user:{id}"))).collect();
+        EntryType::new(TypeId::of::<u8>(), 0, &tags)
+    }
+
+    #[test]
+    fn only_the_set_of_tags_counts() {
+        assert_eq!(
+            [of([1, 1]), of([2, 1]), of([1, 2, 1]), of([3, 2, 1, 2])],
+            [of([1]), of([1, 2]), of([1, 2]), of(1..4)]
+        );
+        assert!(of([]) != of([1]) && of([1]) != of([1, 2]) && of([1, 2]) != of(1..4));
+    }
+
+    /// Comparing each tag with every other would take hours.
+    #[test]
+    fn half_a_million_tags_do_not_hang() {
+        let (sender, types) = std::sync::mpsc::channel();
+        std::thread::spawn(move || sender.send((of(0..500_000), of((0..500_000).rev().chain(0..9)))));
+        let (one, other) = types.recv_timeout(Duration::from_secs(60)).expect("it hangs");
+        assert_eq!(one, other);
     }
 }
