@@ -10,7 +10,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::app::*;
-use crate::stage::SECOND;
+use crate::stage::{SECOND, Stage};
+
+run_on!([Single]: a_clean_shutdown_logs_no_warning);
 
 fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
@@ -134,4 +136,14 @@ fn a_cache_works_under_actix_web() {
         handle.stop(false).await;
         app.cache.shutdown().await.unwrap();
     });
+}
+
+/// In many rounds, since the connection's task races with the end of the cache's own thread.
+async fn a_clean_shutdown_logs_no_warning(stage: Stage) {
+    for _ in 0..300 {
+        let app = stage.app().await;
+        assert_eq!(find(&app, 1).await, Ok(Some(1)));
+        app.cache.shutdown().await.unwrap();
+        assert_eq!((stage.logged("WARN"), app.cache.stats().outages), (0, 0), "{}", stage.log());
+    }
 }

@@ -50,7 +50,7 @@ impl Tasks {
     /// The thread ends when the cache stops.
     pub fn with_own_thread() -> std::io::Result<Self> {
         let tasks = Self::new();
-        let stop = tasks.stop.clone();
+        let (stop, background) = (tasks.stop.clone(), tasks.background.clone());
         let subscriber = Some(dispatcher::get_default(Dispatch::clone)).filter(|found| !found.is::<NoSubscriber>());
         // The runtime is made on its thread, since Tokio does not allow dropping one here if the thread fails to start.
         let (sender, handle) = std::sync::mpsc::channel();
@@ -60,6 +60,10 @@ impl Tasks {
                 Ok(runtime) => {
                     let _ = sender.send(Ok(runtime.handle().clone()));
                     runtime.block_on(stop.cancelled());
+                    // A roaming task can still be running elsewhere, and would take the end of its helpers and timers here
+                    // for an outage.
+                    background.close();
+                    runtime.block_on(background.wait());
                     runtime.shutdown_background();
                 }
                 Err(error) => drop(sender.send(Err(error))),
