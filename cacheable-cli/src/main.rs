@@ -50,6 +50,8 @@ async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
     let namespaces = connection.namespace.clone();
     let following = builder(connection)?;
     let (builder, database) = Database::take_from(following.clone())?;
+    // `doctor` must reach an unsafe server to report on it.
+    let builder = if matches!(command, Command::Doctor) { builder.allow_unsafe_server(true) } else { builder };
     let cache = &namespaces.iter().fold(builder.build().await?, |outer, name| outer.namespace(name));
     let needs_redis = !matches!(command, Command::Follow { action: Some(_) });
     if needs_redis && admin::prefix(cache).is_err() {

@@ -263,6 +263,22 @@ fn doctor_names_what_a_server_gives_up() {
 }
 
 #[test]
+fn only_doctor_uses_an_unsafe_server_unasked() {
+    let server = Server::start();
+    for (info, code, cause) in [("upstash_version:1.12.0", 0, "Upstash"), ("redis_version:6.0.20", 1, "older than 6.2")]
+    {
+        let gateway = Gateway::to(server.port(), Rules::Info(info));
+        let run = run_with(&[], &["doctor", "--redis", &gateway.url()]);
+        assert!(run.code == code && run.out.matches(cause).count() == 1, "{}{}", run.out, run.error);
+        let evict = ["evict", "user:1", "--redis", &gateway.url()];
+        let run = run_with(&[], &evict);
+        assert!(run.code == 2 && run.error.contains(cause), "{}{}", run.out, run.error);
+        let run = run_with(&[("CACHEABLE_ALLOW_UNSAFE_SERVER", "true")], &evict);
+        assert!(run.code == 0 && run.out.contains("user:1"), "{}{}", run.out, run.error);
+    }
+}
+
+#[test]
 fn failures_have_a_message_and_an_exit_code() {
     let (port, server) = (Port::free(), Server::with("requirepass right"));
     let nowhere = format!("redis://127.0.0.1:{}", port.number);

@@ -19,6 +19,8 @@ pub enum Rules {
     /// twemproxy, before two shards. A script runs on the shard of its first key, whatever the others are. An unknown
     /// command closes the connection.
     Twemproxy { hashes_tags: bool },
+    /// Another product or version, which differs only in its answer to `INFO`.
+    Info(&'static str),
 }
 
 pub struct Gateway {
@@ -80,6 +82,9 @@ impl Rules {
     /// The command that the server gets. `None` closes the connection.
     fn apply(self, mut words: Words) -> Option<Words> {
         let name = String::from_utf8_lossy(words.first()?).to_uppercase();
+        if let Self::Info(text) = self {
+            return Some(if name == "INFO" { ["ECHO", text].map(Vec::from).into() } else { words });
+        }
         let is_script = name.starts_with("EVAL");
         let keys = match name.as_str() {
             _ if is_script => 3..3 + str::from_utf8(words.get(2)?).ok()?.parse::<usize>().ok()?,

@@ -56,6 +56,7 @@ mod traces;
 mod transactions;
 mod uncommitted;
 mod unfit_servers;
+mod unsafe_servers;
 mod value_family;
 mod values;
 mod writes;

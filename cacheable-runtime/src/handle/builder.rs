@@ -142,6 +142,13 @@ impl Builder {
         self
     }
 
+    /// Uses a server that [`build`](Self::build) would refuse because it can give old values or break the lock, such as
+    /// Upstash or a replica that takes writes. `docs/servers.md` lists them. False by default.
+    pub fn allow_unsafe_server(mut self, allow: bool) -> Self {
+        self.access.allows_unsafe_server = allow;
+        self
+    }
+
     /// Trusts these PEM certificates instead of the system's.
     #[cfg(feature = "tls")]
     pub fn root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
@@ -378,8 +385,9 @@ impl Builder {
     /// Connects, and starts the cache's tasks.
     ///
     /// # Errors
-    /// If a setting is wrong, or Redis refuses the credentials or the cache's scripts, or the database of `follow` is not
-    /// set up to be followed. If either is merely unreachable, the cache logs a warning and starts degraded.
+    /// If a setting is wrong, or Redis is unsafe or refuses the credentials or the cache's scripts, or the database of
+    /// `follow` is not set up to be followed. If either is merely unreachable, the cache logs a warning and starts
+    /// degraded.
     pub async fn build(self) -> Result<Cache, Error> {
         self.validate()?;
         #[cfg(feature = "postgres")]

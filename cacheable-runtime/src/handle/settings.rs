@@ -41,6 +41,7 @@ const TABLE: &[(&str, Apply)] = &[
     ("client_certificate", with_feature!("tls", tls::client_certificate)),
     ("client_key",         |b, _, s| s.get("client_certificate").map(|_| b).ok_or("needs `client_certificate`".into())),
     ("tls_server_name",    with_feature!("tls", tls::server_name)),
+    ("allow_unsafe_server", |b, v, _| Ok(b.allow_unsafe_server(flag(v)?))),
     ("follow",             with_feature!("postgres", |b, v, _| Ok(b.follow(v)))),
     ("replicas",           with_feature!("postgres", |b, v, _| Ok(b.replicas(list(v))))),
     ("publication",        with_feature!("postgres", |b, v, _| Ok(b.publication(v)))),

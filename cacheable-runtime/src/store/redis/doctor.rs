@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::Redis;
-use super::client::{Node, State, parse};
+use super::client::{Hazard, Node, ServerInfo, State, parse};
 use super::script::script;
 use crate::store::remote::Server;
 use crate::store::types::{StoreError, StoreResult};
@@ -65,7 +65,7 @@ impl Redis {
                 report(&server, "connection", (Severity::Error, reason.to_string()));
                 continue;
             }
-            let info = Info(node.ask_apart(&redis::cmd("INFO"), network).await.and_then(parse));
+            let info = Info(node.ask_apart(&redis::cmd("INFO"), network).await.and_then(parse).map(ServerInfo));
             report(&server, "version", info.version());
             report(&server, "eviction policy", info.eviction_policy());
             for risk in info.risks() {
@@ -133,11 +133,15 @@ impl Redis {
 }
 
 /// A server's answer to `INFO`.
-struct Info(StoreResult<String>);
+struct Info(StoreResult<ServerInfo>);
 
 impl Info {
     fn field(&self, name: &str) -> Option<&str> {
-        self.0.as_ref().ok()?.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+        self.0.as_ref().ok()?.field(name)
+    }
+
+    fn hazards(&self) -> impl Iterator<Item = Hazard> {
+        self.0.iter().flat_map(ServerInfo::hazards)
     }
 
     fn unknown(&self) -> Verdict {
@@ -151,18 +155,13 @@ impl Info {
     }
 
     fn version(&self) -> Verdict {
-        // These give a `redis_version` too, but it says little about what they can do.
-        for product in ["valkey", "kvrocks", "dragonfly", "garnet", "upstash"] {
-            if let Some(version) = self.field(&format!("{product}_version")) {
-                return (Severity::Ok, format!("{product} {version}"));
-            }
+        if let Some(hazard) = self.hazards().find(|hazard| matches!(hazard, Hazard::OldVersion(_))) {
+            return verdict_on(hazard);
         }
-        let Some(version) = self.field("redis_version") else { return self.unknown() };
-        let numbers: Vec<u32> = version.split('.').filter_map(|number| number.parse().ok()).collect();
-        if numbers[..] >= [6, 2][..] {
-            (Severity::Ok, version.to_owned())
-        } else {
-            (Severity::Error, format!("{version} is older than 6.2"))
+        match (self.0.as_ref().ok().and_then(ServerInfo::product), self.field("redis_version")) {
+            (Some((product, version)), _) => (Severity::Ok, format!("{product} {version}")),
+            (None, Some(version)) => (Severity::Ok, version.to_owned()),
+            (None, None) => self.unknown(),
         }
     }
 
@@ -188,33 +187,17 @@ impl Info {
         let number = |name| self.field(name)?.parse::<u64>().ok();
         let is_nearly_full =
             number("connected_clients").zip(number("maxclients")).is_some_and(|(now, most)| now >= most - most / 10);
-        let risks = [
-            (
-                self.field("role") == Some("slave"),
-                Severity::Error,
-                "it is a replica that takes writes, and no other server gets them",
-            ),
-            (
-                self.field("role") == Some("active-replica"),
-                Severity::Warning,
-                "it is one of several primaries: an old value can come back from another",
-            ),
-            (
-                self.field("upstash_version").is_some(),
-                Severity::Warning,
-                "Upstash may read from a replica that is behind, and then gives an old value",
-            ),
-            (
-                self.field("garnet_version").is_some(),
-                Severity::Warning,
-                "Garnet's scripts are atomic only with `--lua-transaction-mode`",
-            ),
-            (
-                is_nearly_full,
-                Severity::Warning,
-                "it is near `maxclients`: a process that must reconnect may not get in",
-            ),
-        ];
-        risks.into_iter().filter(|(applies, ..)| *applies).map(|(_, severity, detail)| (severity, detail.to_owned()))
+        let crowded = "it is near `maxclients`: a process that must reconnect may not get in";
+        let hazards = self.hazards().filter(|hazard| !matches!(hazard, Hazard::OldVersion(_)));
+        hazards.map(verdict_on).chain(is_nearly_full.then(|| (Severity::Warning, crowded.to_owned())))
     }
+}
+
+fn verdict_on(hazard: Hazard) -> Verdict {
+    let severity = match hazard {
+        Hazard::OldVersion(_) | Hazard::WritableReplica => Severity::Error,
+        // A team can have good reason to accept these.
+        Hazard::ActiveReplica | Hazard::Upstash | Hazard::Garnet => Severity::Warning,
+    };
+    (severity, format!("{hazard}. A cache refuses this server unless it has `allow_unsafe_server`"))
 }

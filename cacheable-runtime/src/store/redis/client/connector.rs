@@ -37,6 +37,7 @@ pub(crate) struct Access {
     pub tls: TlsSettings,
     /// In place of the system's, for tests.
     pub resolver: Option<Resolver>,
+    pub allows_unsafe_server: bool,
 }
 
 pub(crate) struct Connector {
@@ -50,6 +51,7 @@ pub(crate) struct Connector {
     tls: Option<Tls>,
     resolver: Option<Resolver>,
     pub timeout: Duration,
+    pub(super) allows_unsafe_server: bool,
 }
 
 /// A connection has no task of its own. Its commands move only inside [`drive`](Self::drive).
@@ -93,6 +95,7 @@ impl Connector {
             #[cfg(feature = "tls")]
             tls: Tls::new(access.tls, &seeds)?,
             resolver: access.resolver,
+            allows_unsafe_server: access.allows_unsafe_server,
             template,
             seeds,
             timeout,

@@ -21,6 +21,7 @@ mod request_queue;
 mod script;
 mod sentinel;
 mod sentinel_quorum;
+mod server_info;
 mod socket;
 #[cfg(feature = "tls")]
 mod tls;
@@ -42,6 +43,7 @@ pub(super) use self::node::{Node, State};
 pub(super) use self::reply::{is_lasting_refusal, parse};
 pub(super) use self::request::{Answer, Name, Operation, Priority};
 pub(super) use self::script::{Script, ScriptCall};
+pub(super) use self::server_info::{Hazard, ServerInfo};
 pub(super) use self::topology::Topology;
 use crate::error::Error;
 use crate::tasks::Tasks;

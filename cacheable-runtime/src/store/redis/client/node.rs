@@ -23,7 +23,7 @@ use super::dispatcher::{Dispatcher, Event};
 use super::network::Network;
 use super::packer::{Packer, Span};
 use super::pipeline::Answers;
-use super::probe::{PROBE, Probe, Time};
+use super::probe::{PROBE, Time, tested_connection};
 use super::reply::{ends_connection, parse, parse_error};
 use super::request::{Answer, Name, Operation, Priority, Request};
 use super::request_queue::{Batch, RequestQueue};
@@ -226,9 +226,7 @@ impl Node {
     }
 
     pub(super) async fn connect(&self, network: &Network, host: &Arc<Host>) -> Result<Link, ConnectError> {
-        let mut connection = network.connector.connect(&self.address, Some(Arc::clone(host))).await?;
-        let probe = Probe { connection: connection.commands.clone(), network };
-        let span = connection.drive(probe.run(self)).await?;
+        let (connection, span) = tested_connection(self, network, host).await?;
         // It is never taken back, since a read that is under way may have been split.
         network.is_sharded.fetch_or(span != Span::AnyKeys, Ordering::Relaxed);
         Ok(Link { connection, span })

@@ -1,19 +1,23 @@
 //! Testing a new connection with the commands that the cache will send.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Pipeline, RedisError, Value};
 use tokio::time::timeout;
 
 use super::connect_error::{ConnectError, is_crowded};
+use super::connector::Connection;
 use super::network::{Discovery, Network};
 use super::node::Node;
 use super::packer::Span;
-use super::reply::{is_temporary, parse};
+use super::reply::{is_temporary, parse, parse_error};
 use super::request::Name;
 use super::script::Script;
+use super::server_info::ServerInfo;
 use crate::random::token;
+use crate::tasks::Host;
 use crate::time::CoarseInstant;
 
 pub(super) static PROBE: Script = Script::new(&[include_str!("../scripts/probe.lua")]).ordered();
@@ -28,9 +32,47 @@ const ROUND_TRIPS: u32 = 5;
 /// Seconds and microseconds on Redis's clock.
 pub(super) type Time = (u64, u64);
 
-pub(super) struct Probe<'a> {
-    pub connection: MultiplexedConnection,
-    pub network: &'a Network,
+/// Some proxies close the connection on `INFO`, but a connection can also break by chance.
+const ATTEMPTS_AT_INFO: usize = 2;
+
+/// Opens a connection, and tests it and its server.
+pub(super) async fn tested_connection(
+    node: &Node,
+    network: &Network,
+    host: &Arc<Host>,
+) -> Result<(Connection, Span), ConnectError> {
+    let connector = &network.connector;
+    let mut attempts_at_info = if connector.allows_unsafe_server { 0 } else { ATTEMPTS_AT_INFO };
+    loop {
+        let mut connection = connector.connect(&node.address, Some(Arc::clone(host))).await?;
+        let commands = connection.commands.clone();
+        let span = connection.drive(Probe { connection: commands.clone(), network }.run(node)).await?;
+        if attempts_at_info == 0 {
+            return Ok((connection, span));
+        }
+        attempts_at_info -= 1;
+        if let Some(info) = connection.drive(connector.in_time(ask_for_info(commands))).await? {
+            let Some(hazard) = info.hazards().next() else { return Ok((connection, span)) };
+            let problem = format!("the server is unsafe: {hazard}. To use it as it is, set `allow_unsafe_server`");
+            return Err(ConnectError::Setting(problem));
+        }
+    }
+}
+
+/// `None` if the connection breaks.
+async fn ask_for_info(mut connection: MultiplexedConnection) -> Result<Option<ServerInfo>, ConnectError> {
+    let Ok(answer) = connection.send_packed_command(&redis::cmd("INFO")).await else { return Ok(None) };
+    if let Value::ServerError(error) = &answer
+        && is_temporary(&format!("{} ", error.code()))
+    {
+        return Err(ConnectError::Outage(parse_error(error).to_string()));
+    }
+    Ok(Some(parse(answer).map(ServerInfo).unwrap_or_default()))
+}
+
+struct Probe<'a> {
+    connection: MultiplexedConnection,
+    network: &'a Network,
 }
 
 /// Whether reads find what one script wrote to several keys.
@@ -45,7 +87,7 @@ enum Marks {
 
 impl Probe<'_> {
     /// Also sets the node's clock.
-    pub async fn run(mut self, node: &Node) -> Result<Span, ConnectError> {
+    async fn run(mut self, node: &Node) -> Result<Span, ConnectError> {
         let limit = self.network.connector.timeout * ROUND_TRIPS;
         let too_slow = |_| ConnectError::Outage("answers are too slow".into());
         let first_part = async {
