@@ -37,6 +37,7 @@ enum Section {
 
 #[derive(Parser)]
 #[command(name = "bench", about = "Measures the cache beside its peers. A full run rewrites docs/benchmarks.{md,svg}.")]
+#[command(after_help = "To compare hits with an earlier commit: scripts/bench --against <commit> [--rounds <number>]")]
 struct Arguments {
     /// Only these, without touching docs/
     #[arg(value_enum)]
