@@ -18,6 +18,7 @@ use crate::metrics::{Function, Functions};
 use crate::monitor::{Monitor, TrafficSampler};
 use crate::namespace::{Namespace, qualify, qualify_name};
 use crate::near::NearCache;
+use crate::recovery::Recovery;
 use crate::store::{MemoryStore, Store};
 use crate::switch::Switch;
 use crate::table::Table;
@@ -66,6 +67,7 @@ pub(crate) struct Inner {
     pub local: Arc<Table>,
     pub near: Arc<NearCache>,
     pub invalidator: Arc<Invalidator>,
+    pub recovery: Arc<Recovery>,
     pub limiter: LoadLimiter,
     pub filters: Arc<Filters>,
     pub following: Arc<Following>,
@@ -104,6 +106,7 @@ impl Cache {
             Arc::new(Invalidator::new(store.clone(), Arc::clone(&near), Arc::clone(&filters), &tuning, tasks.clone()));
         let inner = Inner {
             following: Arc::new(Following::new(store.clone(), Arc::clone(&filters), &tuning, tasks.clone())),
+            recovery: Arc::new(Recovery::new(store.clone(), Arc::clone(&invalidator), Arc::clone(&near), &tuning)),
             limiter: LoadLimiter::new(&tuning),
             auditor: Auditor::new(tuning.audit_delay(), Arc::clone(&invalidator), tasks.clone()),
             hot_keys: Arc::new(HotKeys::new(tuning.hot_rate, store.clone(), tasks.clone())),

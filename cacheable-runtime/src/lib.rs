@@ -76,6 +76,7 @@ mod invalidator;
 mod limiter;
 mod monitor;
 mod near;
+mod recovery;
 mod single_flight;
 mod switch;
 mod turns;

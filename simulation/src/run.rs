@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cacheable_runtime::__private::simulation::{Network, Process};
+use cacheable_runtime::__private::simulation::{Network, Process, Return, Snapshot};
 use cacheable_runtime::Cache;
 use parking_lot::Mutex;
 use testkit::drill::history::{Event, Record};
@@ -31,6 +31,8 @@ struct Run {
     servers: usize,
     world: Arc<VirtualWorld>,
     histories: Vec<History>,
+    /// Data that a server may yet go back to.
+    snapshot: Option<Snapshot>,
     tasks: JoinSet<()>,
 }
 
@@ -48,7 +50,7 @@ impl Run {
         let servers = server_count(seed);
         let network = Network::start(random.u64(..), servers);
         let world = Arc::new(VirtualWorld::starting_now());
-        Self { random, network, servers, world, histories: Vec::new(), tasks: JoinSet::new() }
+        Self { random, network, servers, world, histories: Vec::new(), snapshot: None, tasks: JoinSet::new() }
     }
 
     /// Gives each process's history, and the number of faults.
@@ -63,7 +65,7 @@ impl Run {
             if strike(&mut self.random, self.servers, &processes[victim]) == Blow::Killed {
                 processes[victim] = self.start_process().await;
             }
-            faults += 1;
+            faults += 1 + usize::from(self.maybe_go_back().await);
             tokio::time::sleep(Duration::from_millis(self.random.u64(1..1200))).await;
             while let Some(ended) = self.tasks.try_join_next() {
                 ended.expect("a task without a panic");
@@ -73,6 +75,26 @@ impl Run {
             assert!(idle_rounds < MAX_IDLE_ROUNDS, "every call hangs");
         }
         (self.histories.iter().map(|history| std::mem::take(&mut *history.lock())).collect(), faults)
+    }
+
+    /// Takes a snapshot of a server, or makes it go back to one that is from a moment to half a minute old.
+    async fn maybe_go_back(&mut self) -> bool {
+        let sleep = |millis| tokio::time::sleep(Duration::from_millis(millis));
+        if self.snapshot.is_none() && self.random.u8(..24) == 0 {
+            self.snapshot = Some(self.network.snapshot(self.random.usize(..self.servers)));
+            sleep(self.random.u64(..600)).await;
+            if self.random.u8(..3) == 0 {
+                return false;
+            }
+        } else if self.random.u8(..12) != 0 {
+            return false;
+        }
+        let Some(snapshot) = self.snapshot.take() else { return false };
+        let how = if self.random.u8(..4) == 0 { Return::Restart } else { Return::Failover };
+        let downtime = self.random.u64(400..1500);
+        self.network.go_back(snapshot, how, Duration::from_millis(downtime));
+        sleep(downtime).await;
+        true
     }
 
     fn operations(&self) -> u64 {

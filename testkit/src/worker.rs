@@ -53,11 +53,7 @@ pub fn program() -> PathBuf {
 
 /// Starts a worker, and waits until its cache is built. With `has_filter` it keeps a filter from a source.
 pub fn start(settings: &Value, folder: &Path, has_filter: bool) -> Process {
-    start_program(&program(), settings, folder, has_filter)
-}
-
-pub fn start_program(program: &Path, settings: &Value, folder: &Path, has_filter: bool) -> Process {
-    let mut process = Process::converse(&mut Command::new(program));
+    let mut process = Process::converse(&mut Command::new(program()));
     process.ask::<()>(&(settings, folder, has_filter));
     process
 }

@@ -14,6 +14,7 @@ run_on!([Memory, Single, Cluster]:
     filter_and_fallback_apply_to_each_id,
 );
 run_on!([Memory, Single]: a_batch_waits_for_a_single_load, any_list_and_any_map, a_hit_gives_the_map_that_the_miss_gave, a_batch_of_100_000);
+run_on!([Memory, Single]: two_spellings_of_one_id_store_no_absence);
 run_on!([Single]: round_trips_do_not_grow_with_the_batch, a_batch_works_without_redis);
 
 pub type Versions = Result<HashMap<u64, u32>, Failure>;
@@ -137,4 +138,26 @@ async fn a_batch_works_without_redis(mut stage: Stage) {
     stage.server_mut().process.kill();
     assert_eq!(find_many(&app, &Vec::from_iter(0..3000)).await.unwrap().len(), 3000);
     assert_eq!(app.cache.stats().loads, 1);
+}
+
+async fn two_spellings_of_one_id_store_no_absence(stage: Stage) {
+    /// The database ignores case, and has only Ada.
+    #[cacheable_batch(each = name in names, key = "name:<name>", cache = app.cache)]
+    async fn by_name(app: &App, names: &[&'static str]) -> HashMap<&'static str, u32> {
+        app.select(1).await.unwrap();
+        names.iter().filter(|name| name.eq_ignore_ascii_case("ada")).map(|_| ("ada", 1)).collect()
+    }
+    let app = stage.app().await;
+    for _ in 0..2 {
+        assert_eq!(by_name(&app, &["Ada", "ada"]).await, [("ada", 1)].into());
+    }
+    assert_eq!(by_name(&app, &["Ada"]).await, [("ada", 1)].into());
+    assert_eq!(app.cache.entry("name:Ada", &Default::default()).get::<u32>().await, None);
+
+    // An absence is stored once the body has no row at all.
+    let loads = app.loads();
+    for _ in 0..2 {
+        assert_eq!(by_name(&app, &["ada", "bob"]).await, [("ada", 1)].into());
+    }
+    assert_eq!(app.loads(), loads + 1);
 }

@@ -40,6 +40,7 @@ mod overload;
 mod processes;
 mod released;
 mod replicas;
+mod restores;
 mod result_tags;
 mod runtimes;
 mod scopes;

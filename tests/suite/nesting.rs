@@ -126,7 +126,7 @@ async fn a_key_and_a_tag_may_have_one_name(stage: Stage) {
     #[cache_evict(key = "price", tags = "price", cache = app.cache)]
     async fn write(app: &App) {}
     write(&stage.app().await).await;
-    assert_eq!((stage.log(), stage.keys("t:{*").len()), (String::new(), 0));
+    assert_eq!((stage.log(), stage.keys("*").len()), (String::new(), 0));
 }
 
 async fn an_inner_entry_still_hits(stage: Stage) {

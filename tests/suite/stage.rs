@@ -129,7 +129,8 @@ impl Stage {
     pub fn keys(&self, pattern: &str) -> Vec<String> {
         let keys =
             self.topology.servers.iter().flat_map(|server| server.run::<Vec<String>>(&format!("KEYS {pattern}")));
-        let mut keys: Vec<_> = keys.collect();
+        // Each process keeps a register there from its start.
+        let mut keys: Vec<_> = keys.filter(|key| !key.contains(":#register:")).collect();
         keys.sort();
         keys
     }

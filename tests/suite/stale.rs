@@ -22,6 +22,7 @@ run_on!([Memory, Single]:
     a_quick_reload_and_a_first_load_are_waited_for,
     a_backup_after_a_soft_timeout_is_not_stored_by_the_load_around_it,
 );
+run_on!([Memory]: a_soft_timeout_starts_no_body_that_it_has_no_room_for);
 run_on!([Single]: values_and_copies_serve_for_the_outage_ttl, a_function_can_allow_less_than_the_cache);
 
 /// Its error is not `Send`, and its closure uses an argument that the body takes.
@@ -152,4 +153,13 @@ async fn a_function_can_allow_less_than_the_cache(stage: Stage) {
         app.update(id, 2);
         until("the old value is too old", async || strict(&app, id).await == Ok(Some(2))).await;
     }
+}
+
+async fn a_soft_timeout_starts_no_body_that_it_has_no_room_for(stage: Stage) {
+    let app = stage.app().await;
+    app.crowd(1500, async |app, id| impatient(&app, id).await).await;
+    app.cache.advance(40 * crate::stage::MINUTE).unwrap();
+    let _hold = app.hold(1500);
+    assert_all(app.crowd(1500, async |app, id| impatient(&app, id).await).await, Some(1));
+    assert_eq!(app.loads(), 1500 + 1024);
 }

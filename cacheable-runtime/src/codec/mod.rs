@@ -24,8 +24,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::canonical::canonical;
-pub(crate) use self::dependency_list::DependencyList;
 use self::decoder::{Decoder, UnwrittenField, WrittenFields};
+pub(crate) use self::dependency_list::DependencyList;
 use self::digest::Structure;
 pub(crate) use self::encoding::Encoding;
 pub(crate) use self::envelope::Envelope;

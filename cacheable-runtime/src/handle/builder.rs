@@ -301,7 +301,7 @@ impl Builder {
         self
     }
 
-    /// How many bodies may run at once because waiting or Redis failed. 32 by default.
+    /// How many bodies may run at once because waiting or Redis failed, Redis has lost data, or a call is not cached. 32 by default.
     pub fn max_unlocked_loads(mut self, limit: usize) -> Self {
         self.tuning.max_unlocked_loads = limit;
         self
@@ -498,11 +498,12 @@ impl Builder {
     }
 }
 
-/// Starts to hear what other processes evict, and what mode an operator sets.
+/// Checks in with the servers, and starts to hear what other processes evict, and what mode an operator sets.
 async fn subscribe(cache: &Cache) {
     if !cache.inner.store.is_shared() {
         return;
     }
+    cache.inner.recovery.start(&cache.inner.tasks).await;
     let inner = Arc::downgrade(&cache.inner);
     let set_mode = move |mode| inner.upgrade().iter().for_each(|inner| inner.switch.set_fleet(mode));
     switch::follow_fleet(cache.inner.store.clone(), &cache.inner.tasks, set_mode).await;

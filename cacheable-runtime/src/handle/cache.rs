@@ -86,6 +86,7 @@ impl Cache {
         inner.store.release_all_locks();
         inner.tasks.drain(inner.tuning.redis_timeout * 2).await;
         let mut undelivered = inner.invalidator.flush().await;
+        inner.recovery.leave().await;
         inner.near.coherent_until(CoarseInstant::PAST);
         inner.tasks.stop();
         inner.tasks.join().await;

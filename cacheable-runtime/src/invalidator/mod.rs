@@ -1,6 +1,7 @@
 //! Taking invalidations to the store and the near cache. One that has been asked for is never dropped: it is delivered,
 //! or it waits in the retry queue.
 
+mod journal;
 mod retry_queue;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use tracing::Span;
 
+use self::journal::Journal;
 pub(crate) use self::retry_queue::Invalidation;
 use self::retry_queue::{Pending, RetryQueue};
 use crate::entry::EntrySpec;
@@ -36,6 +38,7 @@ pub(crate) struct Invalidator {
     near: Arc<NearCache>,
     filters: Arc<Filters>,
     queue: RetryQueue,
+    pub journal: Journal,
     evictions: AtomicU64,
     failed_evictions: AtomicU64,
     logs_keys: bool,
@@ -63,6 +66,7 @@ impl Invalidator {
     pub fn new(store: Store, near: Arc<NearCache>, filters: Arc<Filters>, tuning: &Tuning, tasks: Tasks) -> Self {
         Self {
             queue: RetryQueue::new(store.clone()),
+            journal: Journal::new(tuning.clock),
             store,
             near,
             filters,
@@ -141,14 +145,34 @@ impl Invalidator {
         self.start_retries();
     }
 
-    /// A put or a refresh has stored under the key.
-    pub fn note_replaced(&self, key: &Key) {
-        self.near.invalidate(key, Removal::Evict);
+    /// A put or a refresh has stored under the key. It began when the store had had this many `connections`.
+    pub fn note_replaced(self: &Arc<Self>, key: &Key, connections: u32) {
+        let eviction = Invalidation::Remove(Removal::Evict, key.clone());
+        if self.note_confirmed(&eviction, connections) {
+            self.apply_locally(&eviction);
+        } else {
+            self.deliver_unawaited(eviction);
+        }
+    }
+
+    /// False if another server may have taken over since it was sent. The replay for that may have been without it.
+    fn note_confirmed(&self, invalidation: &Invalidation, connections: u32) -> bool {
+        if self.store.is_shared() {
+            self.journal.note(invalidation.clone());
+        }
+        self.store.connections() == connections
+    }
+
+    /// For a server that has lost them. It retries nothing.
+    pub async fn replay(&self, all: &[Invalidation]) -> StoreResult<()> {
+        let results = in_chunks(all, |invalidation| self.send_once(invalidation)).await;
+        all.iter().for_each(|invalidation| self.apply_locally(invalidation));
+        results.into_iter().collect()
     }
 
     /// Sends it now, so that this process's next read comes after it.
     pub fn deliver_unawaited(self: &Arc<Self>, invalidation: Invalidation) {
-        let mut sent = self.send(&invalidation);
+        let mut sent = Box::pin(self.send(&invalidation));
         if let Some(result) = (&mut sent).now_or_never() {
             return self.conclude(&[invalidation], &[result]);
         }
@@ -172,6 +196,7 @@ impl Invalidator {
         let mut in_flight =
             InFlight { invalidator: self, all: slots.iter().copied().map(Invalidation::ClearSlot).collect() };
         let clearing = self.store.clear(&slots).await;
+        self.journal.note_unrepeatable();
         let settled = clearing.settled();
         in_flight.all.retain(|left| !matches!(left, Invalidation::ClearSlot(slot) if settled.contains(slot)));
         let is_complete = in_flight.all.is_empty();
@@ -196,12 +221,26 @@ impl Invalidator {
         Ok(is_removed)
     }
 
-    async fn send_in_chunks(&self, all: &[Invalidation]) -> Vec<StoreResult<()>> {
+    async fn send_in_chunks(self: &Arc<Self>, all: &[Invalidation]) -> Vec<StoreResult<()>> {
         in_chunks(all, |invalidation| self.send(invalidation)).await
     }
 
     /// A plain removal is queued by the call, and not by the first poll.
-    fn send(&self, invalidation: &Invalidation) -> BoxFuture<'static, StoreResult<()>> {
+    fn send(self: &Arc<Self>, invalidation: &Invalidation) -> impl Future<Output = StoreResult<()>> + use<> {
+        let (invalidator, invalidation) = (Arc::clone(self), invalidation.clone());
+        let (mut connections, mut sent) = (self.store.connections(), self.send_once(&invalidation));
+        async move {
+            loop {
+                sent.await?;
+                if invalidator.note_confirmed(&invalidation, connections) {
+                    return Ok(());
+                }
+                (connections, sent) = (invalidator.store.connections(), invalidator.send_once(&invalidation));
+            }
+        }
+    }
+
+    fn send_once(&self, invalidation: &Invalidation) -> BoxFuture<'static, StoreResult<()>> {
         let store = &self.store;
         match invalidation.clone() {
             Invalidation::Remove(removal, key) => store.remove(&key, removal),
@@ -379,6 +418,7 @@ impl Invalidator {
         }
         let before = self.queue.pending(|_| true);
         let clearing = self.store.clear(&slots).await;
+        self.journal.note_unrepeatable();
         for (refused, refusal) in clearing.refused.iter().filter(|(refused, _)| !refused.is_empty()) {
             tracing::error!(%refusal, "the prefix cannot be cleared, so old values may stay until they expire");
             self.near.clear();

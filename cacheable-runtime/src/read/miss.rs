@@ -390,7 +390,10 @@ impl Miss {
         let Self { mut owned, search, patience, overtaken_loads, .. } = self;
         let has_left_the_lock = fill.is_none() && overtaken_loads >= MAX_OVERTAKEN_LOADS;
         owned.fill = fill;
-        let is_unlocked = search.route != Route::Normal || patience != Patience::Full || has_left_the_lock;
+        let is_unlocked = search.route != Route::Normal
+            || patience != Patience::Full
+            || has_left_the_lock
+            || search.request.inner().recovery.is_refilling();
         Box::new(LoadPermit { owned, search, is_unlocked, was_overtaken: overtaken_loads > 0 })
     }
 

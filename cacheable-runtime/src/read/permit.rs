@@ -54,7 +54,7 @@ impl Drop for Ownership {
 pub(crate) struct LoadPermit {
     pub(super) owned: Ownership,
     pub search: Search,
-    /// It loads because waiting or the store failed. `max_unlocked_loads` limits such loads.
+    /// It loads because waiting or the store failed, or the store has lost data. `max_unlocked_loads` limits such loads.
     pub(super) is_unlocked: bool,
     /// It has waited for a load that a write made useless.
     pub(super) was_overtaken: bool,
@@ -201,11 +201,12 @@ impl Load {
                 }
                 return;
             }
+            let connections = request.inner().store.connections();
             let stored_at = self.store(&loaded, &value).await;
             if self.writer() == Writer::Refresh {
                 let (inner, key) = (self.permit.search.request.inner(), &self.spec().key);
                 match stored_at {
-                    Some(_) => inner.invalidator.note_replaced(key),
+                    Some(_) => inner.invalidator.note_replaced(key, connections),
                     // The caller has asked for the old entry to go. If this fails too, it is replayed.
                     None => drop(inner.invalidator.deliver(vec![self.eviction()]).await),
                 }

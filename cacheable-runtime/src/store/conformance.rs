@@ -28,6 +28,11 @@ fn tuning() -> Tuning {
     Tuning { lease: HOUR, max_hold: HOUR, redis_timeout: testkit::PATIENCE, ..Tuning::default() }
 }
 
+fn trusting(store: Store) -> Store {
+    store.primaries().iter().for_each(|primary| store.set_trust(primary, Trust::Trusted));
+    store
+}
+
 /// Each test gets the store as two processes see it.
 macro_rules! on_every_store {
     ($($test:ident),+ $(,)?) => {$(
@@ -39,7 +44,7 @@ macro_rules! on_every_store {
                 let (server, tasks) = (Server::start(), Tasks::with_own_thread().unwrap());
                 let location = Location::Url(server.url());
                 let connect = async || Redis::connect(&location, Access::default(), "t", &tuning(), &tasks).await.unwrap();
-                $test(&Store::Redis(connect().await), &Store::Redis(connect().await)).await;
+                $test(&trusting(Store::Redis(connect().await)), &trusting(Store::Redis(connect().await))).await;
             }
 
             #[tokio::test]
@@ -53,7 +58,7 @@ macro_rules! on_every_store {
             async fn simulated() {
                 let (network, tasks) = (Network::start(1, 3), Tasks::new());
                 let connect = || Store::Simulated(Simulated::connect(&Process::start(&network), &tuning(), &tasks));
-                $test(&connect(), &connect()).await;
+                $test(&trusting(connect()), &trusting(connect())).await;
             }
         }
     )+};
@@ -75,6 +80,8 @@ on_every_store!(
     a_ttl_can_be_extended_or_set,
     a_clear_removes_entries_and_locks,
     other_processes_hear_of_removals,
+    a_primary_in_doubt_takes_removals_and_answers_no_read,
+    the_register_keeps_each_position_and_a_reported_loss_voids_older_entries,
 );
 
 fn spec(key: &str, tags: &[&str]) -> EntrySpec {
@@ -341,4 +348,39 @@ async fn other_processes_hear_of_removals(one: &Store, other: &Store) {
     let expected: &[&str] = if one.is_shared() { &all } else { &[] };
     until("the messages arrive", async || heard.0.lock().len() >= expected.len()).await;
     assert_eq!(*heard.0.lock(), expected);
+}
+
+async fn a_primary_in_doubt_takes_removals_and_answers_no_read(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    assert!(load(one, &spec, 1).await);
+    one.primaries().iter().for_each(|primary| one.set_trust(primary, Trust::InDoubt));
+    assert_eq!(one.get(&spec, Part::Value).await.is_err(), one.is_shared());
+    assert_eq!(one.lock(&spec, LOAD).await.is_err(), one.is_shared());
+    assert_eq!(one.health().is_degraded, one.is_shared());
+    one.remove(&spec.key, Removal::Evict).await.unwrap();
+    assert_eq!(read(other, &spec, Part::Value).await, None);
+}
+
+async fn the_register_keeps_each_position_and_a_reported_loss_voids_older_entries(one: &Store, other: &Store) {
+    let spec = spec("a", &[]);
+    for primary in one.primaries() {
+        let check_in = async |store: &Store, era: Option<&str>, expected, position, purpose| {
+            store.check_in(&primary, CheckIn { era: era.map(Into::into), expected, position, purpose }).await.unwrap()
+        };
+        let era = check_in(one, None, 0, 5, CheckInPurpose::Stay).await.era;
+        for (known, expected, is_in_step) in [("other", 5, false), (&era, 6, false), (&era, 5, true)] {
+            let receipt = check_in(one, Some(known), expected, 9, CheckInPurpose::Stay).await;
+            assert_eq!((receipt.is_in_step, receipt.position, receipt.awaits_others), (is_in_step, Some(5), false));
+        }
+        assert!(load(one, &spec, 1).await);
+        until("the entry is older than the loss", async || {
+            check_in(other, None, 0, 1, CheckInPurpose::ReportLoss).await;
+            check_in(one, Some(&era), 9, 9, CheckInPurpose::Stay).await;
+            read(one, &spec, Part::Value).await.is_none()
+        })
+        .await;
+        assert_eq!(read(other, &spec, Part::Backup).await, None);
+        check_in(one, Some(&era), 9, 9, CheckInPurpose::Leave).await;
+        assert_eq!(check_in(one, None, 0, 9, CheckInPurpose::Stay).await.position, None);
+    }
 }

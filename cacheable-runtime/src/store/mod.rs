@@ -11,7 +11,9 @@
 //!    of this process for that key, even if nobody awaits them.
 //! 5. **With `replica_lag`, a removal or a put leaves a mark** for that time, in the same step.
 //! 6. **A lease has one holder,** whose number is higher than the last one's. No removal or clear touches it.
+//! 7. **A primary answers no read on a connection that is not trusted,** and no entry from before a loss of data is usable.
 
+mod check_in;
 #[cfg(test)]
 mod conformance;
 mod fetched;
@@ -38,6 +40,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join, join_all, try_join_all};
 use tokio::sync::Notify;
 
+pub(crate) use self::check_in::{CheckIn, CheckInPurpose, Primary, Receipt, Trust};
 pub use self::filter_layout::FilterStatus;
 pub(crate) use self::filter_layout::{Layout, Members};
 pub(crate) use self::heartbeat::TTL as HEARTBEAT_TTL;
@@ -442,14 +445,39 @@ impl Store {
     }
 }
 
-/// The follower's record.
+/// Noticing that a server has gone back in time. A store in memory never does, and has no primaries.
 impl Store {
     /// Counts the connections to primaries so far. A new one may have reached a server that lacks writes.
     #[inline]
     pub fn connections(&self) -> u32 {
-        self.as_redis().map_or(0, Redis::connections)
+        dispatch!(self, store => store.connections(), memory => 0)
     }
 
+    pub fn primaries(&self) -> Vec<Primary> {
+        dispatch!(self, store => store.primaries(), memory => Vec::new())
+    }
+
+    /// Ends once there is a new connection, or has been one since the last call.
+    pub async fn primaries_changed(&self) {
+        dispatch!(self, store => store.primaries_changed().notified().await, memory => std::future::pending().await);
+    }
+
+    pub fn is_kept_by(&self, key: &Key, primary: &Primary) -> bool {
+        dispatch!(self, store => store.is_kept_by(key, primary), memory => true)
+    }
+
+    pub async fn check_in(&self, primary: &Primary, check_in: CheckIn) -> StoreResult<Receipt> {
+        dispatch!(self, store => store.check_in(primary, check_in).await, memory => Err(StoreError::Unavailable))
+    }
+
+    /// It holds for the primary's present connection only.
+    pub fn set_trust(&self, primary: &Primary, trust: Trust) {
+        dispatch!(self, store => store.set_trust(primary, trust), memory => ());
+    }
+}
+
+/// The follower's record.
+impl Store {
     /// One for each primary.
     pub async fn read_record(&self) -> StoreResult<Vec<RecordCopy>> {
         dispatch_unsimulated!(self, store => store.read_record().await, memory => Ok(vec![store.record_copy(None)]))

@@ -84,6 +84,9 @@ pub(crate) trait Server: Send + Sync + 'static {
     /// Whether an entry and its tags can be on different servers.
     fn is_sharded(&self) -> bool;
 
+    /// Entries that were locked before this time may have come back from an eviction.
+    fn void_until(&self) -> u64;
+
     fn held_locks(&self) -> &HeldLocks;
 }
 
@@ -194,6 +197,9 @@ fn decode_value(
     header: &Header,
     payload: &[u8],
 ) -> Seen {
+    if header.written_at < server.void_until() {
+        return Seen::Unusable { id, reason: None };
+    }
     let value = match fetched.decode(spec, header, payload) {
         Ok(value) => value,
         Err(reason) => return Seen::Unusable { id, reason: Some(reason) },

@@ -224,10 +224,13 @@ async fn store(filler: Filler<'_>, fill: Fill, mut loaded: Loaded) -> bool {
     let Filler { cache, function, spec } = filler;
     let span = trace::put(function.name, function.shown(&spec.key));
     fill.complete_inputs(filler, &mut loaded).await;
+    let connections = cache.inner.store.connections();
     let saved = fill.store(filler, &loaded, Writer::Put).await.and_then(Result::ok);
     let is_stored = saved.as_ref().is_some_and(|saved| saved.is_accepted && saved.ttls.is_some());
     trace::conclude(&span, if is_stored { "stored" } else { "evicted" }, cache.inner.store.tier());
-    cache.inner.invalidator.note_replaced(&spec.key);
+    if saved.is_some() {
+        cache.inner.invalidator.note_replaced(&spec.key, connections);
+    }
     saved.is_some()
 }
 

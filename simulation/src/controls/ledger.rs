@@ -29,7 +29,7 @@ pub struct Findings {
 pub struct Ledger {
     /// A row's version is its number of commits.
     commits: HashMap<Row, Vec<Instant>>,
-    /// When an eviction returned, and the version that it was for.
+    /// When an eviction began to bind, and the version that it was for.
     evictions: HashMap<Row, Vec<(Instant, usize)>>,
     /// For each tenant's lock: the last token, and the guards that may still exist.
     holders: HashMap<u8, (u64, Vec<Weak<LockGuard>>)>,
@@ -48,8 +48,8 @@ impl Ledger {
         self.commits.get(&row).map_or(0, |commits| commits.partition_point(|at| *at + behind <= Instant::now()))
     }
 
-    pub fn note_eviction(&mut self, row: Row, version: usize) {
-        self.evictions.entry(row).or_default().push((Instant::now(), version));
+    pub fn note_eviction(&mut self, row: Row, version: usize, binds_from: Instant) {
+        self.evictions.entry(row).or_default().push((binds_from, version));
     }
 
     /// The read must have every version whose eviction returned more than `allowance` before it began.

@@ -1,4 +1,5 @@
-//! One seed's run of the controls: tenants that read from a lagging replica, modes that change, and locks.
+//! One seed's run of the controls: tenants that read from a lagging replica and leave their scope, transactions, modes that
+//! change, and locks.
 
 mod ledger;
 mod workload;
@@ -21,6 +22,7 @@ use crate::world::in_virtual_time;
 const PROCESSES: usize = 3;
 const TASKS: usize = 6;
 const LEASE: Duration = Duration::from_millis(600);
+const MAX_HOLD: Duration = Duration::from_secs(3);
 
 struct Run {
     random: fastrand::Rng,
@@ -69,7 +71,8 @@ impl Run {
 
     async fn start_process(&mut self) -> (Process, Arc<Workload>) {
         let process = Process::start(&self.network);
-        let cache = Cache::builder().lease(LEASE).replica_lag(self.replica_lag).simulated(&process).await;
+        let cache =
+            Cache::builder().lease(LEASE).max_hold(MAX_HOLD).replica_lag(self.replica_lag).simulated(&process).await;
         let workload = Arc::new(Workload::new(cache, Arc::clone(&self.ledger)));
         for _ in 0..TASKS {
             self.tasks.spawn(process.clone().run(Arc::clone(&workload).call_for_ever(self.random.u64(..))));

@@ -4,21 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cacheable_runtime::__private::admin;
-use cacheable_runtime::{Cache, Mode, cacheable, key};
+use cacheable_runtime::{Cache, Mode, cache_evict, cacheable, key};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::MAX_HOLD;
 use super::ledger::{Ledger, REPLICA_LAG, Row};
 
 const TENANTS: u8 = 3;
 const ROWS: u8 = 4;
 /// How far a local copy, or a value of degraded mode, may be behind.
 const COPY_LAG: Duration = Duration::from_secs(1);
+/// How long the old value may outlast a commit that came after its eviction.
+const COMMIT_LAG: Duration = Duration::from_secs(1);
 /// Servers count in whole milliseconds.
 const ROUNDING: Duration = Duration::from_millis(2);
 
 /// The tenant, the version, and the call whose body read it.
 type Answer = (u8, usize, u64);
+
+/// Stands for a database's.
+struct Transaction;
 
 pub struct Workload {
     cache: Cache,
@@ -38,10 +44,13 @@ impl Workload {
         self.select(row, call).await
     }
 
-    #[cacheable(key = "page:<row.1>", ttl = "20s", tags = "own:<row.1>", hot_ttl = "1m", ignore(call))]
+    #[cacheable(key = "page:<row.1>", ttl = "20s", hot_ttl = "1m", ignore(call))]
     async fn page(&self, row: Row, call: u64) -> Answer {
         self.row(row, call).await
     }
+
+    #[cache_evict(key = ["row:<id>", "copy:<id>"])]
+    async fn update_in(&self, _transaction: &Transaction, id: u8) {}
 
     async fn select(&self, row: Row, call: u64) -> Answer {
         let version = self.ledger.lock().read_replica(row);
@@ -53,6 +62,8 @@ impl Workload {
 
 impl Workload {
     pub fn new(cache: Cache, ledger: Arc<Mutex<Ledger>>) -> Self {
+        // As an application does with its first request.
+        drop(cache.namespace(1));
         Self { cache, ledger, outage_ends: Mutex::default() }
     }
 
@@ -61,9 +72,9 @@ impl Workload {
         *latest = Some(ends).max(*latest);
     }
 
-    /// Tenant 0 has no namespace.
+    /// Tenant 0 has the rows that all share.
     fn cache_of(&self, tenant: u8) -> Cache {
-        if tenant == 0 { self.cache.clone() } else { self.cache.namespace(tenant) }
+        if tenant == 0 { self.cache.shared() } else { self.cache.namespace(tenant) }
     }
 
     pub async fn call_for_ever(self: Arc<Self>, seed: u64) {
@@ -75,6 +86,9 @@ impl Workload {
                 0..3 => self.cache.set_mode(mode),
                 3 => drop(admin::set_fleet_mode(&self.cache, mode).await),
                 4..20 => self.write(row, &mut random).await,
+                20 if random.u8(..4) == 0 => self.write_in_transaction(row, &mut random).await,
+                // The tenant's call has left its scope, as a spawned task does.
+                21..60 => self.cache.scope(self.read(row, &mut random)).await,
                 _ => self.cache_of(row.0).scope(self.read(row, &mut random)).await,
             }
             self.ledger.lock().findings.operations += 1;
@@ -83,15 +97,33 @@ impl Workload {
     }
 
     async fn write(&self, row: Row, random: &mut fastrand::Rng) {
-        let (cache, id) = (self.cache_of(row.0), row.1);
+        let (own, id) = (self.cache_of(row.0), row.1);
+        let cache = match random.u8(..3) {
+            0 => self.cache.clone(),
+            // Any tenant may change a shared row.
+            1 if row.0 == 0 => self.cache_of(random.u8(1..TENANTS)),
+            _ => own.clone(),
+        };
         let version = self.ledger.lock().commit(row);
         let evicted = match random.u8(..8) {
-            0 if row.0 != 0 => cache.clear().await,
+            0 if row.0 != 0 => own.clear().await,
             0..4 => cache.evict_tag(key!("own:<id>")).await,
-            _ => cache.evict_all([key!("page:<id>"), key!("row:<id>"), key!("copy:<id>")]).await,
+            _ => cache.evict_all([key!("row:<id>"), key!("copy:<id>")]).await,
         };
         if evicted.is_ok() {
-            self.ledger.lock().note_eviction(row, version);
+            self.ledger.lock().note_eviction(row, version, Instant::now());
+        }
+    }
+
+    async fn write_in_transaction(&self, row: Row, random: &mut fastrand::Rng) {
+        let began = Instant::now();
+        self.cache_of(row.0).scope(self.update_in(&Transaction, row.1)).await;
+        let is_delivered = self.cache.stats().pending_changes == 0;
+        sleep(MAX_HOLD.mul_f64(random.f64())).await;
+        let mut ledger = self.ledger.lock();
+        if is_delivered && began.elapsed() < MAX_HOLD {
+            let version = ledger.commit(row);
+            ledger.note_eviction(row, version, Instant::now() + COMMIT_LAG);
         }
     }
 

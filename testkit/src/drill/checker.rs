@@ -14,7 +14,7 @@ const LAG: u64 = 1_000_000_000;
 pub struct Verdict {
     pub reads: u64,
     pub writes: u64,
-    /// Writes whose evictions Redis may have lost.
+    /// Writes that a failover may have lost. They bind from its end.
     pub excused_writes: u64,
     /// Writes that returned while their process owed Redis something.
     pub owed_writes: u64,
@@ -51,7 +51,7 @@ impl fmt::Display for Verdict {
         )?;
         writeln!(
             out,
-            "writes: {} ({} replayed, {} excused by lost data)",
+            "writes: {} ({} replayed, {} during a failover)",
             self.writes, self.owed_writes, self.excused_writes
         )?;
         writeln!(out, "audits: {} ({} mismatches)", self.audits, self.audit_mismatches)?;
@@ -87,7 +87,7 @@ impl Floors {
     }
 }
 
-/// `losses` are the spans of time whose writes Redis was made to forget.
+/// `losses` are the spans of time whose writes a failover may have lost. Until its end, a process may read the old primary.
 pub fn judge(histories: &[Vec<Record>], losses: &[Range<u64>]) -> Verdict {
     let mut verdict = Verdict::default();
     let (mut everyone, mut own) = (Floors::default(), Vec::new());
@@ -110,7 +110,7 @@ pub fn judge(histories: &[Vec<Record>], losses: &[Range<u64>]) -> Verdict {
             {
                 Some(loss_end) => {
                     verdict.excused_writes += 1;
-                    everyone.add(write, loss_end.max(write.end) + LONGEST_LIFE.as_nanos() as u64);
+                    everyone.add(write, loss_end.max(delivered.unwrap_or(write.end + LONGEST_LIFE.as_nanos() as u64)));
                 }
                 None => {
                     floors.add(write, write.end);
@@ -198,8 +198,8 @@ mod tests {
     }
 
     #[test]
-    fn a_lost_write_is_excused_for_one_lifetime() {
+    fn a_lost_write_binds_once_the_failover_is_over() {
         let (write, loss) = ([at(Event::Write, 2, 20)], SECOND..3 * SECOND);
-        assert_eq!(violations(&write, &[at(Event::Read, 1, 100), at(Event::Read, 1, 120)], &[loss]), 1);
+        assert_eq!(violations(&write, &[at(Event::Read, 1, 29), at(Event::Read, 1, 31)], &[loss]), 1);
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cacheable_runtime::Stats;
 use fastrand::Rng;
 
-use super::history::{self, Event, Record, now};
+use super::history::{self, Event, Record};
 use super::witness::Witness;
 use super::workload::ROWS;
 use super::{LEASE, Part, Plan};
@@ -62,8 +62,6 @@ pub struct Stage<'a> {
     proxies: Vec<Proxy>,
     topology: Topology,
     histories: Vec<PathBuf>,
-    /// Those of restarts. The witness finds those of failovers.
-    losses: Vec<Range<u64>>,
     witness: Witness,
     /// Of each history.
     counted_records: Vec<u64>,
@@ -85,7 +83,6 @@ impl<'a> Stage<'a> {
             witness: Witness::of(&topology.servers),
             topology,
             histories: Vec::new(),
-            losses: Vec::new(),
             counted_records: Vec::new(),
             operations: 0,
         };
@@ -108,10 +105,9 @@ impl<'a> Stage<'a> {
         }
         let history = self.folder.join(format!("history-{}", self.histories.len()));
         self.histories.push(history.clone());
-        let earlier = self.plan.earlier_worker.as_deref().filter(|_| index == 0);
-        let mut worker = worker::start_program(earlier.unwrap_or(&worker::program()), &settings, self.folder, true);
+        let mut worker = worker::start(&settings, self.folder, true);
         let seed = self.plan.seed * 10_000 + self.histories.len() as u64;
-        worker.ask::<()>(&Order::Drill(Part { seed, history, nests: earlier.is_none() }));
+        worker.ask::<()>(&Order::Drill(Part { seed, history }));
         worker
     }
 
@@ -128,8 +124,7 @@ impl<'a> Stage<'a> {
 
     pub fn close(mut self) -> (Vec<PathBuf>, Vec<Range<u64>>) {
         self.workers.clear();
-        self.losses.extend(self.witness.losses());
-        (self.histories, self.losses)
+        (self.histories, self.witness.losses())
     }
 
     pub fn strike(&mut self, fault: Fault, random: &mut Rng) {
@@ -151,11 +146,9 @@ impl<'a> Stage<'a> {
                 server.restart();
             }
             Fault::RestartWithOldData => {
-                let started = now();
                 server.run::<()>("SAVE");
                 sleep(span / 10);
                 server.process.kill();
-                self.losses.push(started..now());
                 sleep(span);
                 server.restart();
             }

@@ -8,7 +8,6 @@ mod part;
 mod witness;
 pub mod workload;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use cacheable_runtime::Stats;
@@ -52,9 +51,6 @@ pub struct Plan {
     /// Audits this share of hits. Without faults, any mismatch fails the drill.
     #[arg(long, default_value_t = 0.0)]
     pub audit: f64,
-    /// The first process runs this `worker`, built on an earlier release. It leaves the nested entries alone.
-    #[arg(long)]
-    pub earlier_worker: Option<PathBuf>,
 }
 
 pub fn run(plan: &Plan) -> Verdict {

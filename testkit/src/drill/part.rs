@@ -19,14 +19,12 @@ const TASKS: u64 = 24;
 pub struct Part {
     pub(super) seed: u64,
     pub(super) history: PathBuf,
-    pub(super) nests: bool,
 }
 
 impl Part {
     /// Starts the tasks, which run until the process is killed.
     pub fn play(self, cache: Cache, database: Arc<FileDb>) {
-        let mut workload = Workload::new(database, cache, 1000);
-        workload.nests = self.nests;
+        let workload = Workload::new(database, cache, 1000);
         let witness = workload.clone();
         std::panic::set_hook(Box::new(move |panic| {
             eprintln!("{panic}");

@@ -12,7 +12,6 @@ use super::history::{Event, Record};
 
 pub const ROWS: u64 = 240;
 const CLASSES: u64 = 8;
-const FIRST_NESTED_CLASS: u64 = 6;
 
 /// The database and the clock that all processes share.
 pub trait World: Send + Sync {
@@ -29,8 +28,6 @@ pub struct Workload {
     cache: Cache,
     /// How many keys the longest eviction names.
     longest_eviction: u64,
-    /// It reads and writes the rows of nested entries too.
-    pub(super) nests: bool,
     log: Arc<Mutex<Vec<Record>>>,
 }
 
@@ -45,7 +42,7 @@ async fn dawdle() {
 
 impl Workload {
     pub fn new(world: Arc<dyn World>, cache: Cache, longest_eviction: u64) -> Self {
-        Self { world, cache, longest_eviction, nests: true, log: Arc::default() }
+        Self { world, cache, longest_eviction, log: Arc::default() }
     }
 
     /// One task's calls. It never ends.
@@ -116,40 +113,37 @@ impl Workload {
         self.select(id).await
     }
 
-    // A page is built from a card, and that from a row. Together they live no longer than any other entry.
+    // A page is built from a card, and that from a row. Writers name only the row.
     #[cacheable(key = "row:<id>", ttl = "2s", local = "2s", tags = ["tag:<id>"], cache = self.cache)]
     async fn nested_row(&self, id: u64) -> u64 {
         self.select(id).await
     }
 
-    #[cacheable(key = "card:<id>", ttl = "2s", sync = true, tags = ["card:<id>"], cache = self.cache)]
+    #[cacheable(key = "card:<id>", ttl = "2s", sync = true, cache = self.cache)]
     async fn card(&self, id: u64) -> u64 {
         self.nested_row(id).await
     }
 
-    #[cacheable(key = "page:<id>", ttl = "2s", tags = ["page:<id>"], cache = self.cache)]
+    #[cacheable(key = "page:<id>", ttl = "2s", tags = ["pages"], cache = self.cache)]
     async fn page(&self, id: u64) -> u64 {
-        self.card(id).await
+        let version = self.card(id).await;
+        dawdle().await;
+        version
     }
 
-    #[cache_evict(key = ["page:<id>", "card:<id>", "row:<id>"], cache = self.cache)]
-    async fn write_outer_first(&self, id: u64) -> u64 {
-        self.update(id).await
+    #[cacheable(key = "site:<id>", ttl = "300ms", local = "2s", fallback = "1500ms", cache = self.cache)]
+    async fn site(&self, id: u64) -> u64 {
+        self.page(id).await
     }
 
-    #[cache_evict(key = ["row:<id>", "card:<id>", "page:<id>"], cache = self.cache)]
-    async fn write_inner_first(&self, id: u64) -> u64 {
-        self.update(id).await
-    }
-
-    #[cache_evict(tags = ["page:<id>", "card:<id>", "tag:<id>"], cache = self.cache)]
-    async fn write_nested_tags(&self, id: u64) -> u64 {
-        self.update(id).await
-    }
-
-    /// The other keys put time between the eviction of the outer entries and that of the inner one.
-    #[cache_evict(key = ["page:<id>", "card:<id>", "other:<others>", "row:<id>"], cache = self.cache)]
+    /// The other keys put time between the commit and the eviction.
+    #[cache_evict(key = ["other:<others>", "row:<id>"], cache = self.cache)]
     async fn write_among_others(&self, id: u64, others: Vec<u64>) -> u64 {
+        self.update(id).await
+    }
+
+    #[cache_put(key = "row:<id>", ttl = "2s", tags = ["tag:<id>"], cache = self.cache)]
+    async fn put_nested_row(&self, id: u64) -> u64 {
         self.update(id).await
     }
 
@@ -216,8 +210,9 @@ impl Workload {
             3 => (Event::LocalRead, self.local(id).await),
             4 => (Event::Read, self.tagged(id).await),
             5 => (Event::LocalRead, self.tagged_local(id).await),
-            _ => match random.u8(..4) {
+            _ => match random.u8(..5) {
                 0 => (Event::LocalRead, self.nested_row(id).await),
+                4 => (Event::LocalRead, self.site(id).await),
                 1 => (Event::Read, self.card(id).await),
                 _ => (Event::Read, self.page(id).await),
             },
@@ -229,9 +224,8 @@ impl Workload {
         let start = self.world.now();
         let version = match (id % CLASSES, random.u8(..4)) {
             (6, 0) if random.u8(..6) == 0 => self.write_among_others(id, (0..self.longest_eviction).collect()).await,
-            (6, 0..2) => self.write_outer_first(id).await,
-            (6, _) => self.write_inner_first(id).await,
-            (7, _) => self.write_nested_tags(id).await,
+            (6, 2) => self.put_nested_row(id).await,
+            (7, _) => self.write_and_evict_tag(id).await,
             (4 | 5, 0..3) => self.write_and_evict_tag(id).await,
             (0..4, 0) => self.put(id).await,
             (_, 1) => {
@@ -256,7 +250,6 @@ impl Workload {
                 let number = (self.world.version(CREATED) + 2).saturating_sub(random.u64(..8));
                 self.record(Event::Read, CREATED + number, self.created(number).await.unwrap_or(0), start);
             }
-            _ if !self.nests && id % CLASSES >= FIRST_NESTED_CLASS => {}
             20..50 if id < 2 * CLASSES || random.u8(..8) == 0 => self.write(id, random).await,
             _ => self.read(id, random).await,
         }

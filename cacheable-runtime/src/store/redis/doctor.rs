@@ -15,8 +15,8 @@ const CLEARING: &str = "`clear`, and recovery from a long outage";
 /// Each command that the cache sends, other than those that connecting has proved, and whether the
 /// core needs it or only an option does.
 const COMMANDS: [(&str, &str); 3] = [
-    ("the cache", "mget get set append getrange setrange unlink pttl pexpire persist"),
-    ("filters, caller lists and `top`", "getbit setbit strlen rename hget hset hdel hlen hexists hgetall"),
+    ("the cache", "mget get set append getrange setrange unlink pttl pexpire persist hget hset hdel hgetall"),
+    ("filters, caller lists and `top`", "getbit setbit strlen rename hlen hexists"),
     ("reload queues", "xadd xack xdel xautoclaim xreadgroup"),
 ];
 
@@ -147,9 +147,10 @@ impl Info {
     fn unknown(&self) -> Verdict {
         match &self.0 {
             Ok(_) => (Severity::Warning, "unknown: the server does not say".to_owned()),
-            Err(StoreError::Refused(reason)) if reason.starts_with("NOPERM") => {
-                (Severity::Warning, "unknown: the user may not run INFO".to_owned())
-            }
+            Err(StoreError::Refused(reason)) if reason.starts_with("NOPERM") => (
+                Severity::Warning,
+                "unknown: the user may not run INFO, so a new process cannot see a restore".to_owned(),
+            ),
             Err(error) => (Severity::Warning, format!("unknown: INFO failed: {error}")),
         }
     }

@@ -10,6 +10,7 @@ use super::script::script;
 use crate::error::Error;
 use crate::random::token;
 use crate::store::filter_layout::{FilterStatus, Layout, Members, SHARDS};
+use crate::store::remote::Server;
 use crate::store::types::{FilterRef, Membership, StoreError, StoreResult};
 use crate::time::millis;
 
@@ -18,11 +19,11 @@ const REBUILD_LEASE: Duration = Duration::from_secs(60);
 
 /// The script that does `$task` for this kind of filter.
 macro_rules! filter_script {
-    ($filter:expr, $task:literal) => {
+    ($filter:expr, $task:literal $(; $method:ident)?) => {
         if $filter.is_bitmap() {
-            script!("clock", "filter_header", "bitmap", $task)
+            script!("clock", "filter_header", "bitmap", $task $(; $method)?)
         } else {
-            script!("clock", "filter_header", "bloom", $task)
+            script!("clock", "filter_header", "bloom", $task $(; $method)?)
         }
     };
 }
@@ -57,8 +58,8 @@ impl RedisFilter<'_> {
 
     pub async fn may_contain(&self, code: u64) -> StoreResult<bool> {
         let shard = self.filter.layout.shard(code);
-        let call = filter_script!(self, "filter_ask").call(&[self.key(shard, "")]);
-        self.call(shard, call.arg(self.filter.layout.address(code))).await
+        let call = filter_script!(self, "filter_ask"; reading).call(&[self.key(shard, "")]);
+        self.call(shard, call.arg(self.filter.layout.address(code)).arg(self.redis.void_until())).await
     }
 
     pub async fn change(&self, code: u64, change: Membership) -> StoreResult<()> {
@@ -92,7 +93,8 @@ impl RedisFilter<'_> {
     }
 
     pub async fn status(&self) -> StoreResult<FilterStatus> {
-        let ask = |shard| self.call(shard, filter_script!(self, "filter_status").call(&[self.key(shard, "")]));
+        let script = filter_script!(self, "filter_status");
+        let ask = |shard| self.call(shard, script.call(&[self.key(shard, "")]).arg(self.redis.void_until()));
         let shards: Vec<(bool, u64, u64, u64)> = try_join_all((0..SHARDS).map(ask)).await?;
         let mut status = FilterStatus { is_ready: true, ..FilterStatus::default() };
         for (is_ready, age, members, capacity) in shards {

@@ -61,7 +61,10 @@ impl Server for Redis {
             LockRequest::Lease { part, .. } => {
                 (script!("layout", "group", "obstacle", "lease"; grouped), &[part, Part::Counter])
             }
-            _ => (script!("layout", "group", "obstacle", "lock"; grouped), &[Part::Value, Part::Hold, Part::Lock]),
+            _ => (
+                script!("layout", "group", "obstacle", "lock"; grouped, reading),
+                &[Part::Value, Part::Hold, Part::Lock],
+            ),
         };
         let call = script.call(&self.names_of(key, parts)).moving(expected_bytes);
         let call = call.arg(name).arg(rejected.map_or(&[][..], |id| id.header())).arg(flags);
@@ -113,7 +116,8 @@ impl Server for Redis {
         ttl: Duration,
         offered: Option<String>,
     ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<> {
-        let call = script!("group", "tag"; grouped).call(&[token, hold].map(|part| self.names.of(subject, part)));
+        let call =
+            script!("group", "tag"; grouped, reading).call(&[token, hold].map(|part| self.names.of(subject, part)));
         self.call(subject.as_bytes(), call.arg(offered.unwrap_or_default()).arg(ttl_argument(ttl)).into())
     }
 
@@ -129,6 +133,10 @@ impl Server for Redis {
 
     fn is_sharded(&self) -> bool {
         self.topology.network.is_sharded.load(Ordering::Relaxed)
+    }
+
+    fn void_until(&self) -> u64 {
+        self.void_until.load(Ordering::SeqCst)
     }
 
     fn held_locks(&self) -> &HeldLocks {

@@ -1,5 +1,6 @@
 //! The Redis store: the cache's commands. `client` has the connections that carry them.
 
+mod check_in;
 mod clear;
 mod client;
 mod doctor;
@@ -16,7 +17,7 @@ mod script;
 mod ttl_hash;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -24,7 +25,7 @@ use redis::FromRedisValue;
 
 pub use self::client::Credentials;
 pub(crate) use self::client::{Access, Location, Secret};
-use self::client::{Connector, Node, Operation, Topology};
+use self::client::{Connector, Operation, Topology};
 pub use self::doctor::{Finding, Severity};
 use self::key_names::{KeyNames, RANGES};
 use super::held_locks::HeldLocks;
@@ -44,6 +45,8 @@ pub(crate) struct Redis {
     origin: String,
     held_locks: HeldLocks,
     replica_lag: Duration,
+    /// The latest that any primary's register has given.
+    void_until: AtomicU64,
     pub(super) waiters: Arc<Waiters>,
     pub(super) queue_signals: QueueSignals,
     /// Why the last subscription ended.
@@ -77,6 +80,7 @@ impl Redis {
             origin,
             held_locks: HeldLocks::new(tuning),
             replica_lag: tuning.replica_lag,
+            void_until: AtomicU64::new(0),
             waiters: Arc::default(),
             queue_signals: QueueSignals::default(),
             subscription_problem: Mutex::default(),
@@ -117,13 +121,13 @@ impl Redis {
 
     /// Whether any part of Redis is known to be away. A new primary that has yet to connect is not.
     pub(super) fn has_outage(&self) -> bool {
-        self.topology.has_trouble(Node::is_down)
+        self.topology.has_trouble(|node| node.is_down() || node.is_in_doubt())
     }
 
     pub(super) fn health(&self) -> Health {
         let network = &self.topology.network;
         Health {
-            is_degraded: !self.topology.is_healthy(),
+            is_degraded: self.topology.has_trouble(|node| !(node.is_up() && node.is_trusted())),
             is_subscribed: self.waiters.is_subscribed(),
             errors: network.errors.load(Ordering::Relaxed),
             outages: network.outages.load(Ordering::Relaxed),

@@ -15,10 +15,7 @@ impl Redis {
     }
 
     fn record_places(&self) -> Vec<String> {
-        if !self.is_cluster() {
-            return vec!["0".to_owned()];
-        }
-        self.topology.primaries().iter().map(|node| node.hash_tag.lock().clone()).collect()
+        self.topology.primaries().iter().map(|node| self.place_of(node)).collect()
     }
 
     pub async fn read_record(&self) -> StoreResult<Vec<RecordCopy>> {

@@ -4,20 +4,25 @@
 
 mod network;
 mod process;
+mod register;
 mod server;
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{Either, join_all};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-pub use self::network::Network;
+use self::network::Link;
+pub use self::network::{Network, Return, Snapshot};
 pub use self::process::Process;
 use self::server::SimulatedServer;
 use super::MemoryStore;
+use super::check_in::{CheckIn, Primary, Receipt, Trust};
 use super::fetched::{Fetched, Read};
 use super::heartbeat::{Coverage, Heartbeat, Subscription};
 use super::held_locks::HeldLocks;
@@ -40,6 +45,8 @@ pub(crate) struct Simulated {
     timeout: Duration,
     held_locks: HeldLocks,
     replica_lag: Duration,
+    void_until: AtomicU64,
+    has_reconnected: Arc<Notify>,
     pub(super) waiters: Arc<Waiters>,
     /// Filters, queues and hashes, which are not simulated.
     pub(super) memory: MemoryStore,
@@ -54,6 +61,8 @@ impl Simulated {
             timeout: tuning.redis_timeout,
             held_locks: HeldLocks::new(tuning),
             replica_lag: tuning.replica_lag,
+            void_until: AtomicU64::new(0),
+            has_reconnected: process.change(|peer, _| Arc::clone(&peer.has_reconnected)),
             waiters: Arc::default(),
             memory: MemoryStore::new(no_table, tuning),
             tasks: tasks.clone(),
@@ -89,6 +98,19 @@ impl Simulated {
     ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
         let reply = timeout(self.timeout, self.process.send(slot.into(), command));
         async { reply.await.map_err(|_| StoreError::TimedOut)?.map_err(|_| StoreError::Unavailable)? }
+    }
+
+    /// The same for a command that only a trusted server may answer.
+    fn call_reading<T: Send + 'static, Command: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static>(
+        &self,
+        key: &Key,
+        command: Command,
+    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+        if self.process.change(|peer, _| peer.links[usize::from(self.slot(key))].is_trusted()) {
+            Either::Left(self.call(key, command))
+        } else {
+            Either::Right(std::future::ready(Err(StoreError::Unavailable)))
+        }
     }
 
     /// The same for a command that also marks the key.
@@ -156,12 +178,13 @@ impl Simulated {
     }
 
     pub fn has_outage(&self) -> bool {
-        self.process.reachable_servers().len() < self.slot_count()
+        self.process.change(|peer, now| peer.links.iter().any(|link| now < link.cut_until || link.is_in_doubt))
     }
 
     pub fn health(&self) -> Health {
         let is_subscribed = self.waiters.is_subscribed();
-        Health { is_degraded: self.has_outage(), is_subscribed, errors: 0, outages: self.process.outages() }
+        let is_degraded = self.process.change(|peer, _| !peer.links.iter().all(Link::is_trusted));
+        Health { is_degraded, is_subscribed, errors: 0, outages: self.process.outages() }
     }
 
     pub async fn subscribe(self: &Arc<Self>, listener: Weak<dyn Listener>) {
@@ -177,6 +200,56 @@ impl Simulated {
         });
         self.waiters.has_tried_subscribing.wait().await;
     }
+}
+
+/// Checking in. A primary's place is its number.
+impl Simulated {
+    pub fn connections(&self) -> u32 {
+        self.process.change(|peer, _| peer.links.iter().map(|link| link.connection as u32).sum())
+    }
+
+    pub fn primaries(&self) -> Vec<Primary> {
+        self.process.change(|peer, now| {
+            let describe = |(server, link): (usize, &Link)| Primary {
+                place: server.to_string(),
+                connection: (link.cut_until <= now).then_some(link.connection),
+                is_trusted: link.is_trusted(),
+            };
+            peer.links.iter().enumerate().map(describe).collect()
+        })
+    }
+
+    pub fn primaries_changed(&self) -> &Notify {
+        &self.has_reconnected
+    }
+
+    pub fn is_kept_by(&self, key: &Key, primary: &Primary) -> bool {
+        self.slot(key) == slot_of(primary)
+    }
+
+    pub async fn check_in(&self, primary: &Primary, check_in: CheckIn) -> StoreResult<Receipt> {
+        let (process, void_until) = (self.process.id, self.void_until());
+        let command = move |server: &mut SimulatedServer| {
+            server.register.check_in(process, check_in, void_until, server.run, server.now)
+        };
+        let receipt = self.call_slot(slot_of(primary), command).await?;
+        self.void_until.fetch_max(receipt.void_until, Ordering::SeqCst);
+        Ok(receipt)
+    }
+
+    pub fn set_trust(&self, primary: &Primary, trust: Trust) {
+        self.process.change(|peer, _| {
+            let link = &mut peer.links[usize::from(slot_of(primary))];
+            let is_in_doubt = trust == Trust::InDoubt;
+            link.trusted = if is_in_doubt { None } else { primary.connection };
+            peer.outages += u64::from(is_in_doubt && !link.is_in_doubt);
+            link.is_in_doubt = is_in_doubt;
+        });
+    }
+}
+
+fn slot_of(primary: &Primary) -> u16 {
+    primary.place.parse().unwrap_or(0)
 }
 
 struct Echoes<'a> {
@@ -214,7 +287,7 @@ impl Server for Simulated {
         _: usize,
     ) -> impl Future<Output = StoreResult<Read>> + Send + use<> {
         let tags = tags.to_vec();
-        self.call(key, move |server, key| {
+        self.call_reading(key, move |server, key| {
             let get = |key: &Key, part: Part| server.get(key, part).cloned().map(Fetched::Own);
             let tags =
                 tags.iter().map(Key::split_hidden).map(|(hidden, subject)| get(&subject, Part::of_tag(hidden).0));
@@ -239,7 +312,7 @@ impl Server for Simulated {
         };
         let part = request.part();
         let lease_waits = if let LockRequest::Lease { will_wait, .. } = request { Some(will_wait) } else { None };
-        self.call(key, move |server, key| {
+        self.call_reading(key, move |server, key| {
             let obstacle = match load {
                 Some((rejected, will_wait, respects_cooldown)) => {
                     server.obstacle_to_load(key, rejected.as_deref(), will_wait, respects_cooldown)
@@ -282,7 +355,7 @@ impl Server for Simulated {
         ttl: Duration,
         offered: Option<String>,
     ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<> {
-        self.call(subject, move |server, subject| server.tag(subject, parts, ttl, offered))
+        self.call_reading(subject, move |server, subject| server.tag(subject, parts, ttl, offered))
     }
 
     async fn discard(&self, key: &Key, write_id: u64) -> StoreResult<bool> {
@@ -295,6 +368,10 @@ impl Server for Simulated {
 
     fn is_sharded(&self) -> bool {
         self.slot_count() > 1
+    }
+
+    fn void_until(&self) -> u64 {
+        self.void_until.load(Ordering::SeqCst)
     }
 
     fn held_locks(&self) -> &HeldLocks {

@@ -8,12 +8,13 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
 use tokio::time::{Instant, interval};
 
 use super::server::{Message, SimulatedServer};
 use crate::store::types::Listener;
 use crate::store::waiters::Waiters;
-use crate::time::{Clock, CoarseInstant};
+use crate::time::{Clock, CoarseInstant, millis};
 
 /// Simulated servers, and the wires between them and the processes.
 #[derive(Clone)]
@@ -50,17 +51,42 @@ pub(super) struct Peer {
     pub links: Vec<Link>,
     pub subscription: Option<Arc<Subscription>>,
     pub outages: u64,
+    pub has_reconnected: Arc<Notify>,
+}
+
+/// One server's data at some time.
+pub struct Snapshot {
+    server: usize,
+    data: SimulatedServer,
+}
+
+/// How a server comes to have old data.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Return {
+    /// It restarts from a file.
+    Restart,
+    /// A replica that was behind takes its place.
+    Failover,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Link {
     /// Counts the cuts.
     pub connection: u64,
+    /// The connection on which reads may go.
+    pub trusted: Option<u64>,
+    pub is_in_doubt: bool,
     pub cut_until: u64,
     pub slow_until: u64,
     pub drops_replies_until: u64,
     pub last_request_at: u64,
     last_message_at: u64,
+}
+
+impl Link {
+    pub fn is_trusted(&self) -> bool {
+        self.trusted == Some(self.connection)
+    }
 }
 
 pub(super) struct Subscription {
@@ -83,6 +109,22 @@ impl Network {
         let network = Self { state, server_count, clock, started: Instant::now(), started_on_clock: clock.now() };
         tokio::spawn(network.clone().deliver());
         network
+    }
+
+    /// The server's data as it is now.
+    pub fn snapshot(&self, server: usize) -> Snapshot {
+        Snapshot { server, data: self.state().servers[server].clone() }
+    }
+
+    /// The server dies, and is back after `downtime` with the snapshot's data.
+    pub fn go_back(&self, Snapshot { server, data }: Snapshot, how: Return, downtime: Duration) {
+        let state = &mut *self.state();
+        let started_at = (how == Return::Restart).then_some(state.now);
+        state.servers[server].go_back(data, started_at);
+        for peer in 0..state.peers.len() {
+            state.cut(peer, server, downtime);
+            state.peers[peer].subscription = None;
+        }
     }
 
     async fn deliver(self) {
@@ -118,6 +160,17 @@ impl State {
     pub fn schedule(&mut self, time: u64, receiver: Option<usize>, action: impl FnOnce(&mut Self) + Send + 'static) {
         self.event_count += 1;
         self.events.insert((time, self.event_count), Event { receiver, action: Box::new(action) });
+    }
+
+    pub fn cut(&mut self, peer: usize, server: usize, time: Duration) {
+        let Peer { links, outages, has_reconnected, .. } = &mut self.peers[peer];
+        let link = &mut links[server];
+        link.connection += 1;
+        link.cut_until = link.cut_until.max(self.now + millis(time));
+        link.last_request_at = self.now;
+        *outages += 1;
+        let (ends, has_reconnected) = (link.cut_until, Arc::clone(has_reconnected));
+        self.schedule(ends, Some(peer), move |_| has_reconnected.notify_one());
     }
 
     /// For one way between a process and a server.

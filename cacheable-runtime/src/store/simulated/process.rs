@@ -22,7 +22,7 @@ const NEVER_MILLIS: u64 = 60_000;
 #[derive(Clone)]
 pub struct Process {
     pub(super) network: Network,
-    id: usize,
+    pub(super) id: usize,
 }
 
 /// Faults.
@@ -36,13 +36,7 @@ impl Process {
 
     /// Breaks the connection to a server. Requests on their way may still run, but get no reply.
     pub fn cut(&self, server: usize, time: Duration) {
-        self.change(|peer, now| {
-            let link = &mut peer.links[server];
-            link.connection += 1;
-            link.cut_until = now + millis(time);
-            link.last_request_at = now;
-            peer.outages += 1;
-        });
+        self.network.state().cut(self.id, server, time);
     }
 
     /// Delays all that passes between it and a server, often past the time-out.
@@ -89,7 +83,7 @@ impl Process {
         }
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Peer, u64) -> T) -> T {
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Peer, u64) -> T) -> T {
         let state = &mut *self.network.state();
         change(&mut state.peers[self.id], state.now)
     }
@@ -155,9 +149,10 @@ impl Process {
             return;
         }
         link.last_request_at = link.last_request_at.max(state.now.max(peer.paused_until) + delay);
-        let (arrival, connection) = (link.last_request_at, link.connection);
+        let (arrival, connection, run) = (link.last_request_at, link.connection, state.servers[server].run);
         state.schedule(arrival, None, move |state| {
-            if state.peers[id].links[server].connection == connection || state.random.bool() {
+            let is_open = state.peers[id].links[server].connection == connection;
+            if is_open || (state.servers[server].run == run && state.random.bool()) {
                 arrive(state, connection);
             }
         });

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::register::{Register, Run};
 use crate::codec::{FIXED_BYTES, Header};
 use crate::key::Key;
 use crate::policy::Ttls;
@@ -25,19 +26,26 @@ pub(super) enum Message {
     Cleared,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct SimulatedServer {
     /// In milliseconds. The network sets it before each command.
     pub now: u64,
     /// What the last command has published.
     pub messages: Vec<Message>,
     pub fleet_mode: Mode,
+    pub run: Run,
+    pub register: Register,
     last_granted: u64,
     /// The bytes, and when they expire.
     items: HashMap<(Key, Part), (Vec<u8>, u64)>,
 }
 
 impl SimulatedServer {
+    /// Another run of the server takes over, with this data.
+    pub fn go_back(&mut self, data: Self, started_at: Option<u64>) {
+        *self = Self { run: Run { id: self.run.id + 1, started_at }, last_granted: self.last_granted, ..data };
+    }
+
     pub fn get(&self, key: &Key, part: Part) -> Option<&Vec<u8>> {
         self.items.get(&(key.clone(), part)).filter(|(_, expiry)| self.now < *expiry).map(|(bytes, _)| bytes)
     }

@@ -69,6 +69,7 @@ pub(super) async fn connect(
         probe_prefix,
         group_arguments,
         connections: AtomicU32::new(0),
+        primaries_changed: Default::default(),
         errors: AtomicU64::new(0),
         outages: AtomicU64::new(0),
         cluster_down_until: AtomicInstant::default(),

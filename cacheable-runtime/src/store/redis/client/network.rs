@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use tokio::sync::Notify;
+
 use super::connector::Connector;
 use super::request::Name;
 use crate::time::AtomicInstant;
@@ -28,6 +30,8 @@ pub(crate) struct Network {
     pub group_arguments: Vec<Vec<String>>,
     /// Of all nodes together. It rises before a new connection is used.
     pub connections: AtomicU32,
+    /// There is a new connection, or a node has become a primary.
+    pub primaries_changed: Notify,
     pub errors: AtomicU64,
     pub outages: AtomicU64,
     /// A Cluster that is down still answers, so no breaker shows it. It counts as down until then.

@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::future::pending;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -67,7 +67,10 @@ pub(crate) struct Node {
     pub state: watch::Sender<State>,
     /// A moment here, and a time in milliseconds that Redis's clock had not passed by then.
     clock: Mutex<(CoarseInstant, u64)>,
-    connections: AtomicU64,
+    generation: AtomicU64,
+    /// The connection on which reads may go. Any other may have reached a server that has lost writes.
+    trusted_generation: AtomicU64,
+    is_in_doubt: AtomicBool,
     pub retired: CancellationToken,
     /// A hash tag that belongs to this node.
     pub hash_tag: Mutex<String>,
@@ -83,7 +86,9 @@ impl Node {
             queue: RequestQueue::new(),
             state: watch::Sender::new(State::Starting),
             clock: Mutex::default(),
-            connections: AtomicU64::new(0),
+            generation: AtomicU64::new(0),
+            trusted_generation: AtomicU64::new(u64::MAX),
+            is_in_doubt: AtomicBool::new(false),
             retired: CancellationToken::new(),
             hash_tag: Mutex::new("a".to_owned()),
             warnings: Throttle::default(),
@@ -100,9 +105,30 @@ impl Node {
         matches!(*self.state.borrow(), State::Down(_))
     }
 
-    /// Changes with each new connection, which may have reached another server under the same name.
+    /// Changes with each new connection, which may have reached another server under the same name. No two nodes share one.
     pub fn generation(&self) -> u64 {
-        self.connections.load(Ordering::Relaxed)
+        self.generation.load(Ordering::SeqCst)
+    }
+
+    pub fn is_trusted(&self) -> bool {
+        self.trusted_generation.load(Ordering::SeqCst) == self.generation()
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt.load(Ordering::SeqCst)
+    }
+
+    pub fn trust(&self, generation: u64) {
+        self.trusted_generation.store(generation, Ordering::SeqCst);
+        self.is_in_doubt.store(false, Ordering::SeqCst);
+    }
+
+    /// It counts as an outage, though writes go on.
+    pub fn doubt(&self, network: &Network) {
+        self.trusted_generation.store(u64::MAX, Ordering::SeqCst);
+        if !self.is_in_doubt.swap(true, Ordering::SeqCst) {
+            network.outages.fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     /// Queues the request now. It runs even if the future is dropped.
@@ -240,9 +266,10 @@ impl Node {
         host: &Arc<Host>,
     ) -> String {
         loop {
-            self.connections.fetch_add(1, Ordering::Relaxed);
-            network.connections.fetch_add(1, Ordering::SeqCst);
+            let generation = network.connections.fetch_add(1, Ordering::SeqCst).wrapping_add(1);
+            self.generation.store(generation.into(), Ordering::SeqCst);
             self.close_breaker();
+            network.primaries_changed.notify_one();
             match self.serve(link, network, host).await {
                 End::Failed(reason) => return self.fail_connection(&reason),
                 End::Replaced(successor) => link = *successor,
@@ -285,7 +312,13 @@ impl Node {
         let mut timed_out_at = CoarseInstant::PAST;
         while !dispatcher.is_finished() {
             match dispatcher.next().await {
-                Event::Ready(batch) => dispatcher.send(self.without_overdue(batch, timed_out_at, network)),
+                Event::Ready(mut batch) => {
+                    if !self.is_trusted() {
+                        // Dropping a request tells its caller that the node is unavailable.
+                        batch.requests.retain(|request| !request.operation.is_reading());
+                    }
+                    dispatcher.send(self.without_overdue(batch, timed_out_at, network));
+                }
                 Event::Answered(mut pipeline) => {
                     let mut answers = match pipeline.take_answers() {
                         Ok(answers) => answers,

@@ -70,6 +70,10 @@ impl Operation {
         first.into_iter().chain(others).map(|name| &name[..])
     }
 
+    pub(super) fn is_reading(&self) -> bool {
+        matches!(self, Self::Get { .. }) || matches!(self, Self::Script(call) if call.script.is_reading)
+    }
+
     pub(super) fn is_large_read(&self) -> bool {
         matches!(self, Self::Get { expected_bytes: LARGE_ENTRY.., .. })
     }

@@ -15,6 +15,7 @@ pub(crate) struct Script {
     files: &'static [&'static str],
     pub(super) is_grouped: bool,
     pub(super) always_sends_text: bool,
+    pub(super) is_reading: bool,
     source: OnceLock<Source>,
 }
 
@@ -38,7 +39,7 @@ pub(crate) struct ScriptCall {
 
 impl Script {
     pub const fn new(files: &'static [&'static str]) -> Self {
-        Self { files, is_grouped: false, always_sends_text: false, source: OnceLock::new() }
+        Self { files, is_grouped: false, always_sends_text: false, is_reading: false, source: OnceLock::new() }
     }
 
     pub const fn grouped(mut self) -> Self {
@@ -49,6 +50,12 @@ impl Script {
     /// For a script that no later request may overtake. A call by hash is sent again if the server has lost the script.
     pub const fn ordered(mut self) -> Self {
         self.always_sends_text = true;
+        self
+    }
+
+    /// For a script whose answer would be wrong if the server had lost writes.
+    pub const fn reading(mut self) -> Self {
+        self.is_reading = true;
         self
     }
 

@@ -153,6 +153,9 @@ impl Topology {
         for node in replaced.nodes.iter().filter(|node| !primaries.iter().any(|kept| Arc::ptr_eq(kept, node))) {
             node.retired.cancel();
         }
+        if primaries.iter().any(|node| !node.is_trusted()) {
+            self.network.primaries_changed.notify_one();
+        }
     }
 
     /// Waits for the first attempt to reach every primary.
