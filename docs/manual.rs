@@ -8,7 +8,7 @@ macro_rules! pages {
         mod $page {}
     )*};
 }
-pages!(failures options values writes following warming settings servers operations recipes locks testing);
+pages!(failures options values writes tenants following warming settings servers operations recipes locks testing);
 
 #[doc = include_str!("../README.md")]
 mod readme {}
