@@ -11,7 +11,7 @@ use crate::stage::{SECOND, Stage};
 run_on!([Memory, Single, Cluster]: a_forgotten_eviction_is_reported_and_repaired, a_racing_write_or_a_maps_order_is_no_mismatch);
 
 async fn a_forgotten_eviction_is_reported_and_repaired(stage: Stage) {
-    let app = stage.app_with(|builder| builder.audit(0.5).lease(SECOND)).await;
+    let app = stage.app_with(|builder| builder.audit(0.5).lease(SECOND).log_keys(true)).await;
     until("it is cached", async || find(&app, 1).await.is_ok() && app.cache.stats().hits > 0).await;
     app.update(1, 2);
     until("the audit has reported", async || find(&app, 1).await.is_ok() && app.cache.stats().audit_mismatches > 0)
@@ -28,7 +28,7 @@ async fn a_racing_write_or_a_maps_order_is_no_mismatch(stage: Stage) {
     async fn map(app: &App) -> HashMap<u8, f32> {
         (0..50).map(|number| (number, f32::NAN)).collect()
     }
-    let app = stage.app_with(|builder| builder.audit(1.0).lease(3 * SECOND)).await;
+    let app = stage.app_with(|builder| builder.audit(1.0).lease(3 * SECOND).log_keys(true)).await;
     for _ in 0..2 {
         assert_eq!((map(&app).await.len(), find(&app, 1).await, find(&app, 2).await), (50, Ok(Some(1)), Ok(Some(1))));
     }

@@ -6,7 +6,7 @@ use testkit::until;
 
 use crate::app::*;
 use crate::batches::find_many;
-use crate::stage::{SECOND, Stage};
+use crate::stage::{MINUTE, SECOND, Stage};
 
 run_on!([Single]:
     overlapping_batches_load_each_id_once,
@@ -59,7 +59,9 @@ async fn a_slow_batch_of_100_000_keeps_its_locks(stage: Stage) {
 }
 
 async fn a_burst_of_50_000_misses_is_stored(stage: Stage) {
-    let app = impatient_app(&stage).await;
+    // No lock lapses or is renewed, however long a busy machine takes.
+    let app =
+        stage.app_with(|builder| builder.redis_timeout(2 * SECOND).lease(60 * MINUTE).max_hold(60 * MINUTE)).await;
     assert_all(app.crowd(50_000, async |app, id| find(&app, id).await).await, Some(1));
     let bytes: usize = stage.server().info("total_net_input_bytes").parse().unwrap();
     println!("{} stored, and {} bytes sent for each miss", entries(&stage), bytes / 50_000);

@@ -155,7 +155,7 @@ async fn in_a_debug_build_memory_mangles_values_as_redis_would(stage: Stage) {
         #[serde(skip)]
         secret: u32,
     }
-    #[cacheable(key = "account", cache = app.cache)]
+    #[cacheable(key = "account", lossy = true, cache = app.cache)]
     async fn account(app: &App) -> Account {
         Account { secret: 7 }
     }

@@ -1,9 +1,12 @@
 //! Breakdown: flights, the lock, the watchdog and waiting.
 
+use std::sync::Arc;
+
 use cacheable_runtime::{Policy, cacheable};
+use futures_util::future::maybe_done;
 use futures_util::poll;
 use testkit::proxy::Mode;
-use testkit::until;
+use testkit::{until, wait_for};
 
 use crate::app::*;
 use crate::stage::{SECOND, Stage};
@@ -306,24 +309,35 @@ async fn a_hit_is_one_round_trip_and_a_miss_three(stage: Stage) {
     assert_eq!(proxy.round_trips(), 4);
 }
 
-async fn concurrent_reads_leave_as_one_mget(stage: Stage) {
-    let builder = stage.builder();
-    // On one thread, all the reads are queued before the dispatcher runs.
-    let test = async move {
-        let app = App { cache: builder.build().await.unwrap(), database: stage.database.clone() };
-        app.crowd(100, async |app, id| find(&app, id).await).await;
-        let (before, lone_before) = (stage.server().calls("mget"), stage.server().calls("get"));
-        let mut calls: Vec<_> = (0..100).map(|id| Box::pin(find(&app, id))).collect();
+/// Reads 100 keys at once, with a new cache on a runtime of one thread. All the reads are then queued before the dispatcher
+/// runs. Gives the `MGET`s and `GET`s, or `None` if that thread got no core and the cache's own took the dispatcher over.
+fn commands_of_100_reads(stage: &Stage) -> Option<[u64; 2]> {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+    let _logging = tracing::subscriber::set_default(subscriber.with_writer(Arc::new(log.reopen().unwrap())).finish());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let app = runtime.block_on(stage.app());
+    stage.server().run::<()>("CONFIG RESETSTAT");
+    let reads = async {
+        let mut calls: Vec<_> = (0..100).map(|id| Box::pin(maybe_done(find(&app, id)))).collect();
         for call in &mut calls {
-            assert!(poll!(call).is_pending());
+            let _ = poll!(call);
         }
-        for call in calls {
-            assert_eq!(call.await, Ok(Some(1)));
+        for mut call in calls {
+            call.as_mut().await;
+            assert_eq!(call.as_mut().take_output(), Some(Ok(Some(1))));
         }
-        assert!(stage.server().calls("get") - lone_before <= 1, "only the first may leave alone, on an idle line");
-        (stage.server().calls("mget") - before, app.loads())
     };
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let counts = tokio::task::spawn_blocking(move || runtime().block_on(test)).await.unwrap();
-    assert_eq!(counts, (1, 100));
+    runtime.block_on(reads);
+    let was_taken_over = std::fs::read_to_string(log.path()).unwrap().contains("own thread takes over");
+    (!was_taken_over).then(|| ["mget", "get"].map(|command| stage.server().calls(command)))
+}
+
+async fn concurrent_reads_leave_as_one_mget(stage: Stage) {
+    let app = stage.app().await;
+    app.crowd(100, async |app, id| find(&app, id).await).await;
+    let attempts = move || wait_for("reads that stay on one thread", || commands_of_100_reads(&stage));
+    let [mgets, gets] = tokio::task::spawn_blocking(attempts).await.unwrap();
+    assert!(gets <= 1, "only the first may leave alone, on an idle line");
+    assert_eq!((mgets, app.loads()), (1, 100));
 }

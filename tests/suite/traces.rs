@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cacheable_runtime::{cacheable, deferred, key};
+use cacheable_runtime::{Codec, cacheable, deferred, key};
 use serde::{Deserialize, Serialize, Serializer};
 use tracing::instrument::WithSubscriber;
 use tracing_subscriber::fmt::format::FmtSpan;
@@ -65,7 +65,8 @@ async fn as_length(app: &App, address: &str) -> usize {
 }
 
 async fn app_that_logs_keys(stage: &Stage, log_keys: bool) -> App {
-    if log_keys { stage.app_with(|builder| builder.log_keys(true)).await } else { stage.app().await }
+    // JSON's errors quote the most.
+    stage.app_with(|builder| if log_keys { builder.log_keys(true) } else { builder }.codec(Codec::Json)).await
 }
 
 async fn keys_are_in_logs_and_spans_only_on_request(stage: Stage) {
