@@ -84,7 +84,8 @@ impl NearCache {
         if are_untouched { cells } else { TagCells::dead() }
     }
 
-    fn is_untouched(&self, name: &Key, since: SeqNo) -> bool {
+    /// False if the key or tag may have been invalidated since.
+    pub fn is_untouched(&self, name: &Key, since: SeqNo) -> bool {
         let is_before = |event: &AtomicU64| SeqNo(event.load(Ordering::SeqCst)) <= since;
         is_before(self.stripe(&name.split_hidden().1)) && is_before(&self.cleared_at)
     }

@@ -148,7 +148,9 @@ impl Recovery {
         let mut purpose = CheckInPurpose::Stay;
         // The same run of a server has lost only the register, to a flush or for lack of memory.
         if receipt.position.is_some() || !standing.is_of_same_run(&receipt) {
-            self.store.set_trust(primary, Trust::InDoubt);
+            if primary.is_trusted {
+                self.store.set_trust(primary, Trust::InDoubt);
+            }
             let is_complete = self.replay(primary, receipt.position).await?;
             self.near.clear();
             let is_new_era = standing.era.as_ref() != Some(&receipt.era);

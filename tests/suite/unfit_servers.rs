@@ -85,8 +85,9 @@ async fn a_name_that_moves_is_followed(stage: Stage) {
         near(&reader, 1).await == Ok(Some(2))
     })
     .await;
+    // The new server is empty, so the loads that follow are limited. But no call has failed.
     let stats = reader.cache.stats();
-    assert_eq!((stats.outages, stats.unlocked_loads), (0, 0));
+    assert_eq!((stats.outages, stats.redis_errors), (0, 0));
 }
 
 async fn a_sentinel_that_names_a_writable_replica_is_not_believed(stage: Stage) {

@@ -322,6 +322,11 @@ impl Invalidator {
         self.queue.has_removal_of(names)
     }
 
+    #[inline]
+    pub fn has_pending(&self) -> bool {
+        self.queue.has_pending()
+    }
+
     pub fn has_pending_admit(&self, filter: &str, member: &str) -> bool {
         self.queue.has_admit(filter, member)
     }

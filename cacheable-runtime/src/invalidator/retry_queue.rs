@@ -157,10 +157,15 @@ impl RetryQueue {
         self.lists.read().pending.len()
     }
 
+    #[inline]
+    pub fn has_pending(&self) -> bool {
+        self.has_pending.load(Ordering::SeqCst)
+    }
+
     /// Whether a pending removal may reach any of these keys or tags.
     #[inline]
     pub fn has_removal_of<'a>(&self, mut names: impl Iterator<Item = &'a Key>) -> bool {
-        self.has_pending.load(Ordering::SeqCst) && {
+        self.has_pending() && {
             let lists = self.lists.read();
             names.any(|name| {
                 let (_, subject) = name.split_hidden();
@@ -171,7 +176,7 @@ impl RetryQueue {
     }
 
     pub fn has_admit(&self, filter: &str, member: &str) -> bool {
-        self.has_pending.load(Ordering::SeqCst) && {
+        self.has_pending() && {
             let pending = &self.lists.read().pending;
             let everywhere =
                 Invalidation::AdmitEverywhere { filter: plain_name(filter).to_owned(), member: member.to_owned() };

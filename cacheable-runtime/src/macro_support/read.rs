@@ -63,13 +63,13 @@ pub enum LookupResult<Output, Permit, Shed> {
 
 /// The permit to run the body.
 pub struct Permit<F> {
-    granted: Granted,
+    /// In a tuple, which keeps clippy from asking users to drop their permit early.
+    granted: (Granted,),
     shape: PhantomData<Shape<F>>,
 }
 
 enum Granted {
-    /// As one tuple, which keeps clippy from asking users to drop it early.
-    Load((Box<LoadPermit>, LimiterPermits)),
+    Load(Box<LoadPermit>, LimiterPermits),
     /// The call skips the cache. Its body runs in this context, or else in its own.
     Bare(Option<Box<Context>>),
 }
@@ -217,12 +217,13 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
 
     pub async fn lookup(self) -> LookupResult<F::Output, WithRules<Permit<F>, T>, Shed> {
         let typed = self.typed;
-        let load = |granted| LookupResult::Load(WithRules::new(Permit { granted, shape: PhantomData }, typed));
+        let load =
+            |granted| LookupResult::Load(WithRules::new(Permit { granted: (granted,), shape: PhantomData }, typed));
         let bare = || load(Granted::Bare(None));
         let Some(request) = self.options.0 else { return bare() };
         match read::read(request).await {
             Outcome::Answer(value) => typed.output::<F>(value).map_or_else(bare, LookupResult::Answer),
-            Outcome::Load(permit, room) => load(Granted::Load((permit, room))),
+            Outcome::Load(permit, room) => load(Granted::Load(permit, room)),
             Outcome::Skip(context) => load(Granted::Bare(context)),
             Outcome::Shed(overloaded) => Shed::shed(overloaded).map_or_else(bare, LookupResult::Shed),
         }
@@ -241,8 +242,8 @@ where
     }
 
     async fn run<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>, caller: Caller) -> F::Output {
-        match self.runner.granted {
-            Granted::Load((permit, room)) => {
+        match self.runner.granted.0 {
+            Granted::Load(permit, room) => {
                 read::load::<F>(permit.begin(caller), room, body, self.rules, self.hides).await
             }
             Granted::Bare(Some(context)) => context.around(body).await,
@@ -263,7 +264,7 @@ where
         let mut body = Box::pin(body);
         async move {
             let typed = self.rules.typed;
-            if let Granted::Load((permit, _)) = &mut self.runner.granted
+            if let Granted::Load(permit, _) = &mut self.runner.granted.0
                 && permit.search.request.may_reload_elsewhere()
                 && let Some(output) = permit.search.serve_stale().and_then(|stale| typed.output::<F>(stale))
             {
@@ -293,8 +294,8 @@ where
         let mut body = Box::pin(body);
         async move {
             let typed = self.rules.typed;
-            let standby = match &self.runner.granted {
-                Granted::Load((permit, _)) if permit.search.request.may_reload_elsewhere() => permit.search.standby(),
+            let standby = match &self.runner.granted.0 {
+                Granted::Load(permit, _) if permit.search.request.may_reload_elsewhere() => permit.search.standby(),
                 _ => None,
             };
             let Some(standby) = standby else { return self.run(body.as_mut(), Caller::Waits).await };

@@ -37,6 +37,8 @@ pub(crate) struct Search {
     /// It has skipped the first look, so the store may have a fresh entry.
     pub(super) has_not_looked: bool,
     pub(super) has_missed: bool,
+    /// When it began, this process had evictions that the store had not confirmed.
+    began_with_pending: bool,
     /// When the call's `wait` runs out. It counts from the first wait.
     pub(super) deadline: Option<Instant>,
 }
@@ -78,6 +80,7 @@ impl Search {
             _ => Route::Normal,
         };
         Self {
+            began_with_pending: request.inner().invalidator.has_pending(),
             request,
             route,
             stale: None,
@@ -197,8 +200,13 @@ impl Search {
 
     /// False if this process has evicted one of them, or is about to, and the store may not know yet.
     fn is_unevicted(&self, dependencies: &Dependencies) -> bool {
-        let is_pending =
-            self.route != Route::Degraded && self.request.inner().invalidator.is_pending(dependencies.names());
+        let inner = self.request.inner();
+        // In this order, since a retry may have landed just after the read.
+        let was_pending = || {
+            inner.invalidator.is_pending(dependencies.names())
+                || dependencies.names().any(|name| !inner.near.is_untouched(name, self.request.began))
+        };
+        let is_pending = self.began_with_pending && self.route != Route::Degraded && was_pending();
         !is_pending && self.request.accepts(dependencies)
     }
 

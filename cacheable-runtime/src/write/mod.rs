@@ -208,8 +208,8 @@ impl Write {
 impl Drop for Write {
     fn drop(&mut self) {
         if let Some(template) = self.changes.awaited {
-            let reason = "the write was dropped or panicked before it had a result: remove `detach = false`";
-            self.changes.count_lost(&template, reason);
+            let reason = format!("the write ended before it had a result for {template}: remove `detach = false`");
+            self.changes.count_lost(&template, &reason);
         }
         for (cache, list) in self.take_invalidations() {
             let list = list.into_iter().map(sparing_backup);

@@ -97,6 +97,8 @@ async fn a_slot_that_was_dropped_or_outgrown_evicts_all(stage: Stage) {
 }
 
 async fn redis_with_old_data_is_replayed_to(mut stage: Stage) {
+    // With `INFO` the cache would see the restart, and give up all entries.
+    ["ACL SETUSER default -info", "CONFIG REWRITE"].into_iter().for_each(|command| stage.server().run(command));
     let (blog, postgres) = Blog::start(&stage, BLOG).await;
     blog.cache_both().await;
     stage.server().run::<()>("SAVE");
