@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::invalidator::Invalidator;
+use crate::invalidator::{Invalidation, Invalidator};
 use crate::near::NearCache;
 use crate::store::{CheckIn, CheckInPurpose, Primary, Receipt, Store, StoreError, StoreResult, Trust};
 use crate::tasks::Tasks;
@@ -130,7 +130,7 @@ impl Recovery {
                 if self.warnings.allows() {
                     tracing::warn!(%refusal, "the cache cannot check whether Redis has lost writes: run `cacheable doctor`");
                 }
-                if primary.is_trusted || self.replay(primary, None).await.is_ok() {
+                if primary.is_trusted || self.replay(primary, self.invalidator.journal.since(None).0).await.is_ok() {
                     standing.position = position;
                     self.store.set_trust(primary, Trust::Trusted);
                 }
@@ -145,31 +145,33 @@ impl Recovery {
         if receipt.is_in_step {
             return Ok(receipt);
         }
-        let mut purpose = CheckInPurpose::Stay;
+        let (journal, mut purpose) = (&self.invalidator.journal, CheckInPurpose::Stay);
+        let (lost, is_complete) = journal.since(receipt.position);
         // The same run of a server has lost only the register, to a flush or for lack of memory.
         if receipt.position.is_some() || !standing.is_of_same_run(&receipt) {
             if primary.is_trusted {
                 self.store.set_trust(primary, Trust::InDoubt);
             }
-            let is_complete = self.replay(primary, receipt.position).await?;
+            self.replay(primary, lost).await?;
             self.near.clear();
             let is_new_era = standing.era.as_ref() != Some(&receipt.era);
             if !(is_complete || (is_new_era && receipt.is_void)) {
                 purpose = CheckInPurpose::ReportLoss;
             }
         }
+        // A transaction can be open for longer than the journal reaches back.
+        if receipt.position.is_none() || !is_complete {
+            self.replay(primary, journal.holds()).await?;
+        }
         let receipt =
             self.store.check_in(primary, CheckIn { era: Some(receipt.era), expected: 0, position, purpose }).await?;
         if receipt.is_in_step { Ok(receipt) } else { Err(StoreError::Unavailable) }
     }
 
-    /// Says whether the journal reached back as far as the position.
-    async fn replay(&self, primary: &Primary, position: Option<u64>) -> StoreResult<bool> {
-        let (mut lost, is_complete) = self.invalidator.journal.since(position);
+    async fn replay(&self, primary: &Primary, mut lost: Vec<Invalidation>) -> StoreResult<()> {
         lost.retain(|one| one.removal().is_none_or(|(_, key)| self.store.is_kept_by(key, primary)));
         // A refusal must not pass for the register's own.
-        self.invalidator.replay(&lost).await.map_err(|_| StoreError::Unavailable)?;
-        Ok(is_complete)
+        self.invalidator.replay(&lost).await.map_err(|_| StoreError::Unavailable)
     }
 
     fn note_loss(&self, receipt: &Receipt, before: &Standing) {

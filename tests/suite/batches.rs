@@ -14,7 +14,7 @@ run_on!([Memory, Single, Cluster]:
     filter_and_fallback_apply_to_each_id,
 );
 run_on!([Memory, Single]: a_batch_waits_for_a_single_load, any_list_and_any_map, a_hit_gives_the_map_that_the_miss_gave, a_batch_of_100_000);
-run_on!([Memory, Single]: two_spellings_of_one_id_store_no_absence);
+run_on!([Memory, Single]: two_spellings_of_one_id_store_no_absence, refreshing_evicts_the_entry_of_a_deleted_text);
 run_on!([Single]: round_trips_do_not_grow_with_the_batch, a_batch_works_without_redis);
 
 pub type Versions = Result<HashMap<u64, u32>, Failure>;
@@ -160,4 +160,15 @@ async fn two_spellings_of_one_id_store_no_absence(stage: Stage) {
         assert_eq!(by_name(&app, &["ada", "bob"]).await, [("ada", 1)].into());
     }
     assert_eq!(app.loads(), loads + 1);
+}
+
+async fn refreshing_evicts_the_entry_of_a_deleted_text(stage: Stage) {
+    #[cacheable_batch(each = name in names, key = "name:<name>", cache = app.cache)]
+    async fn by_name(app: &App, names: &[&'static str], _deleted: &str) -> HashMap<&'static str, u32> {
+        names.iter().filter(|name| **name != _deleted).map(|name| (*name, 1)).collect()
+    }
+    let app = stage.app().await;
+    by_name(&app, &["a", "b"], "").await;
+    app.cache.refreshing(by_name(&app, &["a", "b"], "b")).await;
+    assert_eq!(by_name(&app, &["a", "b"], "b").await, [("a", 1)].into());
 }

@@ -39,6 +39,7 @@ mod outage;
 mod overload;
 mod processes;
 mod released;
+mod released_d5db1f5;
 mod replicas;
 mod restores;
 mod result_tags;

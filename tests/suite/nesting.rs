@@ -303,6 +303,9 @@ async fn refreshing_stores_both_and_evicts_the_other_outer_entries(stage: Stage)
     let loads_of_offer = app.cache.stats().function("offer").loads;
     assert_all(vec![price(&app).await, offer(&app).await, page(&app).await], Some(3));
     assert_eq!((app.loads(), app.cache.stats().function("offer").loads), (3, loads_of_offer));
+    app.update(1, 4);
+    app.cache.evict_tag("prices").await.unwrap();
+    assert_eq!(price(&app).await, Ok(Some(4)), "the copy that the refresh made has its tags");
 }
 
 async fn a_call_in_a_carried_task_is_nested(stage: Stage) {

@@ -109,19 +109,25 @@ async fn build_filters(app: &App) {
 
 const CODECS: [(Codec, &str); 2] = [(Codec::MessagePack, "msgpack"), (Codec::Json, "json")];
 
-fn recorded() -> impl Iterator<Item = (&'static str, &'static str, Vec<u8>)> {
-    include_str!("released.txt").lines().map(|line| {
+const RECORDED: &str = include_str!("released.txt");
+
+fn recorded(text: &'static str) -> impl Iterator<Item = (&'static str, &'static str, Vec<u8>)> {
+    text.lines().map(|line| {
         let [key, field, hex] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         (key, field, (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect())
     })
 }
 
-async fn entries_backups_tags_and_filters_open(stage: Stage) {
-    for (key, field, bytes) in recorded() {
+pub fn restore(stage: &Stage, text: &'static str) {
+    for (key, field, bytes) in recorded(text) {
         let words = [b"HSET", key.as_bytes(), field.as_bytes(), &bytes];
         let words = if field == "-" { &[b"SET", words[1], words[3]][..] } else { &words };
         stage.server().try_run::<()>(words).unwrap();
     }
+}
+
+async fn entries_backups_tags_and_filters_open(stage: Stage) {
+    restore(&stage, RECORDED);
     let app = stage.app_with(with_filters).await;
     for (_, codec) in CODECS {
         read_all(&app, codec).await;
@@ -143,7 +149,7 @@ async fn the_same_bytes_are_written_today(stage: Stage) {
         read_all(&stage.app_with(|builder| builder.codec(codec)).await, name).await;
     }
     build_filters(&stage.app_with(with_filters).await).await;
-    let mut keys: Vec<&str> = recorded().map(|(key, ..)| key).collect();
+    let mut keys: Vec<&str> = recorded(RECORDED).map(|(key, ..)| key).collect();
     keys.dedup();
     assert_eq!(stage.keys("*"), keys);
 
@@ -153,7 +159,7 @@ async fn the_same_bytes_are_written_today(stage: Stage) {
         value.sort_unstable();
         (bytes[..16].to_vec(), value)
     };
-    let entries = recorded().filter(|(key, ..)| key.starts_with("t:{") && !key.ends_with(":tag"));
+    let entries = recorded(RECORDED).filter(|(key, ..)| key.starts_with("t:{") && !key.ends_with(":tag"));
     let changed =
         entries.filter(|(key, _, old)| lasting(old) != lasting(&stage.redis::<Vec<u8>>(&format!("GET {key}"))));
     let changed: Vec<&str> = changed.map(|(key, ..)| key).collect();

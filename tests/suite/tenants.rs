@@ -26,6 +26,7 @@ run_on!([Memory, Single]:
     a_reload_keeps_the_tenant_of_a_task_local,
     a_write_that_is_hung_up_on_keeps_it_too,
 );
+run_on!([Memory]: bodies_that_wait_for_calls_in_other_tasks_do_not_stall_until_max_hold);
 run_on!([Single]: reaching_all_tenants_is_one_command, the_layer_scopes_a_request);
 
 tokio::task_local!(static TENANT: &'static str);
@@ -63,6 +64,19 @@ async fn reads_without_a_tenant_keep_within_the_load_limit(stage: Stage) {
     drop(hold);
     assert_all(crowd.await, Some(1));
     assert_eq!(app.most_running(), 2);
+}
+
+async fn bodies_that_wait_for_calls_in_other_tasks_do_not_stall_until_max_hold(stage: Stage) {
+    #[cacheable(key = "nested:<depth>", wait = "1s", cache = app.cache)]
+    async fn nested(app: App, depth: u8) -> u8 {
+        fn spawn(app: App, depth: u8) -> tokio::task::JoinHandle<u8> {
+            tokio::spawn(nested(app, depth))
+        }
+        if depth == 0 { 0 } else { spawn(app, depth - 1).await.unwrap() + 1 }
+    }
+    let app = stage.app_with(|builder| builder.max_unlocked_loads(1).max_hold(60 * MINUTE)).await;
+    let _tenant = app.tenant("a");
+    assert_eq!(nested(app, 1).await, 1);
 }
 
 async fn a_write_that_names_no_tenant_reaches_them_all(stage: Stage) {

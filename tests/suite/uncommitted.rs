@@ -19,10 +19,11 @@ run_on!([Memory, Single, Cluster]:
 run_on!([Memory, Single]:
     a_hold_ends_after_max_hold_and_deferred_needs_none,
     one_tenants_transaction_does_not_slow_another,
+    deferred_inside_a_transaction_keeps_the_hold,
     a_transaction_does_not_take_a_hit_that_was_built_on_what_it_evicts,
     nothing_is_built_on_a_read_in_a_transaction,
 );
-run_on!([Single]: the_hold_outlives_its_writer);
+run_on!([Single]: the_hold_outlives_its_writer, a_flush_does_not_end_the_hold);
 
 /// Its rows are its own until the test commits them.
 #[derive(Default)]
@@ -142,6 +143,27 @@ async fn a_hold_ends_after_max_hold_and_deferred_needs_none(stage: Stage) {
     let app = stage.app().await;
     deferred(update_in(&app, &mut Transaction::default(), 2)).await;
     assert!(lasts(&app, 2).await);
+    assert_eq!((app.cache.stats().held_evictions, stage.logged("a write may commit after it returns")), (0, 1));
+}
+
+async fn deferred_inside_a_transaction_keeps_the_hold(stage: Stage) {
+    #[cache_evict(key = "other", cache = app.cache)]
+    async fn check_out(app: &App, transaction: &mut Transaction) {
+        deferred(update_in(app, transaction, 1)).await;
+    }
+    let app = stage.app().await;
+    check_out(&app, &mut Transaction::default()).await;
+    assert_eq!((lasts(&app, 1).await, app.cache.stats().held_evictions), (false, 1));
+}
+
+async fn a_flush_does_not_end_the_hold(stage: Stage) {
+    let app = stage.app().await;
+    update_in(&app, &mut Transaction::default(), 1).await;
+    stage.flush();
+    find(&app, 1).await.unwrap();
+    app.update(1, 2);
+    until("the old value is gone", async || find(&app, 1).await == Ok(Some(2))).await;
+    assert!(!lasts(&app, 1).await);
 }
 
 async fn one_tenants_transaction_does_not_slow_another(stage: Stage) {

@@ -1,6 +1,7 @@
 //! The invalidations that the store has confirmed lately. A server that goes back in time has lost some of them.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -15,19 +16,22 @@ pub(crate) struct Journal {
     lists: Mutex<Lists>,
     clock: Clock,
     started: u64,
+    hold_time: u64,
 }
 
 #[derive(Default)]
 struct Lists {
     /// Oldest first.
     confirmed: VecDeque<(u64, Invalidation)>,
+    /// The holds among them, which are needed for as long as they last.
+    holds: VecDeque<(u64, Invalidation)>,
     /// Nothing up to this position can be replayed.
     forgotten: u64,
 }
 
 impl Journal {
-    pub fn new(clock: Clock) -> Self {
-        Self { lists: Mutex::default(), clock, started: position_on(clock) }
+    pub fn new(clock: Clock, hold_time: Duration) -> Self {
+        Self { lists: Mutex::default(), clock, started: position_on(clock), hold_time: millis(hold_time) }
     }
 
     pub fn position(&self) -> u64 {
@@ -36,6 +40,12 @@ impl Journal {
 
     pub(super) fn note(&self, invalidation: Invalidation) {
         let mut lists = self.lists.lock();
+        if matches!(invalidation, Invalidation::Hold(..)) {
+            if lists.holds.len() == CAPACITY {
+                lists.holds.pop_front();
+            }
+            lists.holds.push_back((self.position(), invalidation.clone()));
+        }
         lists.confirmed.push_back((self.position(), invalidation));
         if lists.confirmed.len() > CAPACITY
             && let Some((position, _)) = lists.confirmed.pop_front()
@@ -52,11 +62,13 @@ impl Journal {
     pub fn forget_until(&self, position: u64) {
         let mut lists = self.lists.lock();
         lists.forgotten = lists.forgotten.max(position);
-        let count = lists.confirmed.partition_point(|(at, _)| *at <= position);
-        lists.confirmed.drain(..count);
-        if lists.confirmed.is_empty() {
-            lists.confirmed.shrink_to_fit();
-        }
+        drop_until(&mut lists.confirmed, position);
+        drop_until(&mut lists.holds, self.position().saturating_sub(self.hold_time));
+    }
+
+    /// The holds that have yet to end.
+    pub fn holds(&self) -> Vec<Invalidation> {
+        self.lists.lock().holds.iter().map(|(_, hold)| hold.clone()).collect()
     }
 
     /// What was confirmed from this position on, or else since the start. Also says whether that is all of it.
@@ -64,6 +76,13 @@ impl Journal {
         let (lists, position) = (self.lists.lock(), position.unwrap_or(self.started));
         let later = lists.confirmed.iter().filter(|(at, _)| *at >= position);
         (later.map(|(_, invalidation)| invalidation.clone()).collect(), lists.forgotten < position)
+    }
+}
+
+fn drop_until(list: &mut VecDeque<(u64, Invalidation)>, position: u64) {
+    list.drain(..list.partition_point(|(at, _)| *at <= position));
+    if list.is_empty() {
+        list.shrink_to_fit();
     }
 }
 

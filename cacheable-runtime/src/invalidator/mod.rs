@@ -66,7 +66,7 @@ impl Invalidator {
     pub fn new(store: Store, near: Arc<NearCache>, filters: Arc<Filters>, tuning: &Tuning, tasks: Tasks) -> Self {
         Self {
             queue: RetryQueue::new(store.clone()),
-            journal: Journal::new(tuning.clock),
+            journal: Journal::new(tuning.clock, tuning.hold_time()),
             store,
             near,
             filters,

@@ -26,7 +26,6 @@ pub(crate) struct LoadLimiter {
     unlocked: Arc<PermitPool>,
     last_unlocked_start: Mutex<Instant>,
     background: Arc<Semaphore>,
-    max_hold: Duration,
     clock: Clock,
 }
 
@@ -37,6 +36,8 @@ pub(crate) struct Demand<'a> {
     pub function: Option<&'static Site>,
     pub is_unlocked: bool,
     pub when_full: WhenFull,
+    /// If no unlocked load starts for this long, those that run count as hanging.
+    pub hang_time: Duration,
     /// When its call began.
     pub began_at: CoarseInstant,
     /// Signals that a new caller waits for its result.
@@ -72,7 +73,6 @@ impl LoadLimiter {
             unlocked: PermitPool::new(tuning.max_unlocked_loads, tuning.clock),
             last_unlocked_start: Mutex::new(Instant::now()),
             background: Arc::new(Semaphore::new(MAX_BACKGROUND_RELOADS)),
-            max_hold: tuning.max_hold,
             clock: tuning.clock,
         }
     }
@@ -84,7 +84,9 @@ impl LoadLimiter {
             permits.function = demand.take(&pool, pending(), &mut permits.has_waited).await?;
         }
         if demand.is_unlocked {
-            permits.unlocked = demand.take(&self.unlocked, self.unlocked_loads_hang(), &mut permits.has_waited).await?;
+            permits.unlocked = demand
+                .take(&self.unlocked, self.unlocked_loads_hang(demand.hang_time), &mut permits.has_waited)
+                .await?;
             if permits.unlocked.is_some() {
                 *self.last_unlocked_start.lock() = Instant::now();
             }
@@ -108,12 +110,12 @@ impl LoadLimiter {
         Some(Arc::clone(pool.or_insert_with(|| PermitPool::new(limit, self.clock))))
     }
 
-    /// Ends once no unlocked load has started for `max_hold`. Those that run then hang, perhaps on a call in another
+    /// Ends once no unlocked load has started for that time. Those that run then hang, perhaps on a call in another
     /// task that is queued behind them.
-    async fn unlocked_loads_hang(&self) {
+    async fn unlocked_loads_hang(&self, time: Duration) {
         loop {
             let idle_for = self.last_unlocked_start.lock().elapsed();
-            let Some(left) = self.max_hold.checked_sub(idle_for) else { return };
+            let Some(left) = time.checked_sub(idle_for) else { return };
             sleep(left + Duration::from_millis(1)).await;
         }
     }

@@ -242,8 +242,11 @@ where
             let loaded = rules.apply(load.spec(), loaded.get(&missing[place]), inputs.clone());
             (load, loaded)
         };
-        let certain = loads.into_iter().zip(places).filter(|(_, place)| is_certain(place));
-        let stored = many::finish_all(certain.map(with_value).collect());
+        let (certain, uncertain): (Vec<_>, Vec<_>) =
+            loads.into_iter().zip(places).partition(|(_, place)| is_certain(place));
+        // An old entry of such an id may be that of a deleted row.
+        uncertain.into_iter().for_each(|(mut load, _)| load.discard_stale());
+        let stored = many::finish_all(certain.into_iter().map(with_value).collect());
         stored.await;
         found.extend(missing.into_iter().filter_map(|id| loaded.remove(&id).map(|value| (id, value))));
         in_order::<F, _, _>(&asked, found)

@@ -96,6 +96,7 @@ pub(crate) enum Count {
     Unstorable,
     LostEvictions,
     WideEvictions,
+    HeldEvictions,
     Audits,
     Mismatches,
 }
@@ -112,6 +113,7 @@ pub(crate) enum Warning {
     Unfollowed,
     Bypassed,
     EvictedEverywhere,
+    Held,
     LostEviction,
 }
 
@@ -205,6 +207,9 @@ impl Function {
             Warning::Unfollowed => "something that a function reads is not followed, so it runs uncached",
             Warning::Bypassed => "the cache cannot know that an answer is right, so the call ran its body",
             Warning::EvictedEverywhere => "a write named no tenant, so it evicted its keys and tags for all of them",
+            Warning::Held => {
+                "a write may commit after it returns, so its entries live under 1 s each until `max_hold` is over"
+            }
             Warning::LostEviction => "an eviction was lost, so an old value may stay until it expires",
         };
         // A decoder's message can quote what was stored.

@@ -69,6 +69,8 @@ counts! {
     lost_evictions = LostEvictions;
     /// Writes that named no tenant, and so evicted their keys and tags in every namespace.
     wide_evictions = WideEvictions;
+    /// Writes in a transaction with no `deferred`, whose entries were then short-lived for `max_hold`.
+    held_evictions = HeldEvictions;
     /// Hits that were compared with the body's answer.
     audits = Audits;
     /// Audits that found an entry out of date.

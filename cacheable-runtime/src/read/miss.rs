@@ -167,6 +167,7 @@ impl Miss {
 
     /// For a call that runs its own body in any case. Only one that is to store takes the lock, and waits for no holder.
     async fn seize_lock(&mut self) -> Option<Lock> {
+        self.search.capture_tags();
         let request = &self.search.request;
         if request.plan.purpose == Purpose::Force
             && self.search.route == Route::Normal

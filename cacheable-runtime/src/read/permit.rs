@@ -16,7 +16,7 @@ use crate::fill::Fill;
 use crate::invalidator::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::metrics::Count;
-use crate::plan::Purpose;
+use crate::plan::{Bypass, Purpose};
 use crate::read_set::{Dependencies, Gap, Inputs, ReadSet};
 use crate::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
 use crate::store::{Removal, Writer};
@@ -25,6 +25,9 @@ use crate::trace::{self, Tier};
 
 /// After a reload fails, the stale value is served for this long before the next try.
 const RETRY_COOLDOWN: Duration = Duration::from_secs(1);
+
+/// A short `wait` must not lift the limit for bodies that are merely slow.
+const LEAST_HANG_TIME: Duration = Duration::from_secs(3);
 
 /// What other calls wait for. Dropping it frees both, which is how a cancelled call gets out of their way.
 #[derive(Default)]
@@ -105,7 +108,16 @@ impl LoadPermit {
             } else {
                 WhenFull::Wait
             };
+            // Redis is healthy in these cases, so a body that waits for a call in another task must not stall for long.
+            let is_healthy = is_unlocked
+                && (request.plan.bypass == Some(Bypass::NoTenant) || request.inner().recovery.is_refilling());
+            let max_hold = request.inner().tuning.max_hold;
             let demand = Demand {
+                hang_time: if is_healthy {
+                    request.spec.policy.wait.clamp(LEAST_HANG_TIME.min(max_hold), max_hold)
+                } else {
+                    max_hold
+                },
                 function: (!has_own_permit).then_some(request.site),
                 is_unlocked: is_unlocked && !is_inside(&|body| body.has_unlocked_permit),
                 when_full,

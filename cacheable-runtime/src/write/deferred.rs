@@ -28,13 +28,13 @@ pub(crate) enum Reads {
 
 pub(crate) async fn deferred<F: Future>(reads: Reads, future: F) -> F::Output {
     let context = Context::current();
-    let serves_hits = reads == Reads::TakeHits;
+    let (serves_hits, is_in_outer_transaction) = (reads == Reads::TakeHits, context.is_in_transaction);
     if context.deferred.as_ref().is_some_and(Postponed::is_open) {
         return Context { serves_hits: serves_hits && context.serves_hits, ..context }.around(future).await;
     }
     let transaction = Transaction(if serves_hits { Postponed::indexed() } else { Postponed::new() });
     let output = Context { deferred: Some(transaction.0.clone()), serves_hits, ..context }.around(future).await;
-    deliver_all(transaction.0.close(), false).await;
+    deliver_all(transaction.0.close(), is_in_outer_transaction).await;
     output
 }
 

@@ -129,6 +129,13 @@ impl Write {
         Box::pin(async move {
             let context = Context::current();
             changes.is_in_transaction |= context.is_in_transaction;
+            if let Some(cache) =
+                changes.cache.as_ref().filter(|_| changes.is_in_transaction && context.deferred.is_none())
+            {
+                let advice = "to spare the database that, run the whole transaction inside `deferred`; if the connection was in \
+                    none, give it a concrete type and turn on the feature `sqlx` or `diesel-async`";
+                cache.inner.functions.of(changes.site).count_for_reason(Count::HeldEvictions, Warning::Held, advice);
+            }
             let mut fill = None;
             // A put in a transaction only evicts, so that a rollback leaves nothing behind.
             if let Some(cache) =
