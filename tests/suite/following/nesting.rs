@@ -19,7 +19,7 @@ impl Blog {
         format!("{} {}", self.name(id).await, self.written_by(id).await.len())
     }
 
-    #[cacheable(key = "written:<id>", reads = [posts(id in result.iter().copied())], cache = self.cache)]
+    #[cacheable(key = "written:<id>", reads = [posts(id in result.iter())], cache = self.cache)]
     async fn written_by(&self, id: i64) -> Vec<i64> {
         let ids = self.query(&format!("SELECT id FROM posts WHERE author_id = {id}")).await;
         ids.split_whitespace().map(|id| id.parse().unwrap()).collect()

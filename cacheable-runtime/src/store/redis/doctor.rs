@@ -75,7 +75,7 @@ impl Redis {
                 report(&server, "clear", (Severity::Warning, format!("{refusal}; it is needed by {CLEARING}")));
             }
             if self.has_broken_bus_link(node).await {
-                let detail = "a link to another node is down: waiters are woken late, and evictions by the first release are lost";
+                let detail = "a link to another node is down: waiters are woken late";
                 report(&server, "bus", (Severity::Warning, detail.to_owned()));
             }
         }
