@@ -2,6 +2,7 @@
 
 mod controls;
 mod faults;
+mod losses;
 mod run;
 mod world;
 
@@ -39,13 +40,14 @@ fn main() -> ExitCode {
         violations += verdict.violations;
         digest.update(&history.to_le_bytes());
 
-        let findings = controls::simulate(seed, plan.operations / 2);
-        findings.violations.iter().take(5).for_each(|example| println!("violation with seed {seed}: {example}"));
-        operations += findings.operations;
-        faults += findings.faults;
-        violations += findings.violations.len() as u64;
-        locks += findings.locks;
-        takeovers += findings.takeovers;
+        for findings in [controls::simulate(seed, plan.operations / 2), losses::simulate(seed, plan.operations / 10)] {
+            findings.violations.iter().take(5).for_each(|example| println!("violation with seed {seed}: {example}"));
+            operations += findings.operations;
+            faults += findings.faults;
+            violations += findings.violations.len() as u64;
+            locks += findings.locks;
+            takeovers += findings.takeovers;
+        }
     }
     println!("seeds: {seeds}\noperations: {operations}\nfaults: {faults}\nviolations: {violations}");
     println!("locks: {locks}, of which taken over from a holder: {takeovers}");
