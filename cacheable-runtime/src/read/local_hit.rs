@@ -57,27 +57,28 @@ pub(crate) fn get<T: Clone, Output>(
     let entry_type = EntryType::new(typed.erased.id, policy.version, tags).with_result_tags(policy.result_tags);
     let query = Query { site, policy, key, tags, entry_type };
     let mut output = None;
-    let purpose = offer(target, &query, &mut |offer| {
+    let mut take = |offer: Offer<'_>| {
         output = match offer {
             Offer::Shortcut(value) => typed.from_shortcut.and_then(|restore| to_output(Some(restore(value.clone())?))),
             Offer::Value(value) => value.downcast_ref().cloned().and_then(|value| to_output(Some(value))),
             Offer::Absent => to_output(None),
         };
         output.is_some()
-    });
+    };
+    // Decided here, where the compiler knows most of the target.
+    let is_offered = target.plain().is_some_and(|cache| offer_if_plain(cache, &query, &mut take));
+    let purpose = if is_offered { Purpose::Call } else { offer_by_plan(target, &query, &mut take) };
     output.ok_or(purpose)
 }
 
-/// Offers a fresh value to `take`. It is not generic, so that it is compiled once, in one piece.
+/// Offers a fresh value to `take`, or gives false if the call needs a plan. It is not generic, so that it is compiled once, in one piece.
 #[inline(never)]
-fn offer(target: Target<'_>, query: &Query<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> Purpose {
-    match target.plain() {
-        Some(cache) if is_plain(cache) && !Context::is_set() => {
-            query.try_hit(cache, None, take);
-            Purpose::Call
-        }
-        _ => offer_by_plan(target, query, take),
+fn offer_if_plain(cache: &Cache, query: &Query<'_>, take: &mut dyn FnMut(Offer<'_>) -> bool) -> bool {
+    let is_plain = is_plain(cache) && !Context::is_set();
+    if is_plain {
+        query.try_hit(cache, None, take);
     }
+    is_plain
 }
 
 /// The same for a call with a context, a namespace, a mode, an audit or a trace. It is apart, so that others do not pay for it.
@@ -135,9 +136,13 @@ impl Query<'_> {
                 && entry.dependencies.as_deref().is_none_or(|dependencies| may_trust(dependencies, inner, context))
         };
         let probe = inner.local.probe(key);
-        let is_hit =
-            probe.read(|bucket, at| bucket.offer(at, &self.entry_type, may_use, &mut *take).then_some(())).is_some()
-                || self.try_copy_in_outage(inner, &may_use, take);
+        let is_hit = probe
+            .read(
+                #[inline(always)]
+                |bucket, at| bucket.offer(at, &self.entry_type, may_use, &mut *take).then_some(()),
+            )
+            .is_some()
+            || self.try_copy_in_outage(inner, &may_use, take);
         if is_hit {
             inner.functions.of(site).count(Count::InstantHits);
             inner.sampler.saw_hit(|| key);
