@@ -50,6 +50,8 @@ pub(crate) struct Following {
     pub barriers: OnceLock<mpsc::Sender<BarrierRequest>>,
     /// Why this process's own follower last failed.
     pub problem: Mutex<Option<String>>,
+    /// Of the database that `follow` names, when this process last asked.
+    pub own_run: Mutex<Option<String>>,
     pub is_leader: AtomicBool,
     is_polling: AtomicBool,
     has_polled: watch::Sender<()>,
@@ -124,6 +126,7 @@ impl Following {
             view: RwLock::default(),
             barriers: OnceLock::new(),
             problem: Mutex::default(),
+            own_run: Mutex::default(),
             is_leader: AtomicBool::new(false),
             is_polling: AtomicBool::new(false),
             has_polled: watch::Sender::default(),
@@ -239,6 +242,12 @@ impl Following {
         Some(format!("{dependency}: {reason}"))
     }
 
+    /// Another service may follow its own database under this prefix. A process without `follow` cannot tell.
+    pub fn is_of_own_database(&self, record: &Record) -> bool {
+        let followed_run = record.source.rsplit_once(' ').map(|(run, _publication)| run);
+        self.barriers.get().is_none() || self.own_run.lock().as_deref().is_some_and(|run| followed_run == Some(run))
+    }
+
     fn has_working_follower(&self) -> bool {
         self.barriers.get().is_some() && self.problem.lock().is_none()
     }
@@ -320,6 +329,7 @@ impl Following {
     async fn poll(&self) {
         let (sent_at, connections) = (self.clock.now(), self.store.connections());
         let found = self.store.read_record().await.map(|copies| Record::oldest_of(&copies));
+        let found = found.map(|found| found.filter(|(record, _)| self.is_of_own_database(record)));
         let mut guard = self.view.write();
         let view = &mut *guard;
         view.has_polled = true;

@@ -28,7 +28,7 @@ pub struct Read {
     pub is_from_result: bool,
 }
 
-/// Exactly as the catalog spells it. Without a schema, the follower's search path decides.
+/// Exactly as the catalog spells it. Without a schema, it stands for that table in every schema.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct TableName {
     pub schema: Option<String>,

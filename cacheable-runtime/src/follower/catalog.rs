@@ -5,14 +5,16 @@ use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Problem;
 use super::control::Control;
+use super::{Problem, surroundings};
 use crate::dependency::{Dependency, Kind, TableName};
 
-/// A table with its partitions and children. It has no members if it does not exist.
+/// The tables of one name, with their partitions and children. It has no members if there is none.
+///
+/// A name without a schema stands for that table in every schema, since the application's search path is not known.
 #[derive(Default)]
 pub(super) struct Table {
-    /// The table itself comes first.
+    /// Each table of that name comes just before its own partitions and children.
     pub members: Vec<Member>,
     /// It changes with any DDL that could change a query's answer, or what the stream says of it.
     pub fingerprint: u64,
@@ -20,6 +22,8 @@ pub(super) struct Table {
 
 pub(super) struct Member {
     pub oid: u32,
+    /// The table of that name which it is, or is under.
+    root: u32,
     /// Ready for SQL.
     pub name: String,
     kind: String,
@@ -43,11 +47,14 @@ pub(super) struct Column {
     is_generated: bool,
 }
 
+/// Fingerprints are in the stored record, so a change to the stamp's form, even to its last `{}`, evicts all entries.
 const MEMBERS: &str = "
     WITH RECURSIVE tree AS (
-        SELECT place, to_regclass(concat_ws('.', quote_ident(schema), quote_ident(name)))::oid AS oid, 0 AS depth
-        FROM unnest($1, $2) WITH ORDINALITY AS wanted (schema, name, place)
-        UNION SELECT place, inhrelid, 1 FROM tree JOIN pg_inherits ON inhparent = tree.oid
+        SELECT place, c.oid AS root, c.oid, 0 AS depth FROM unnest($1, $2) WITH ORDINALITY AS wanted (schema, relation, place)
+        JOIN pg_class c ON relname = relation::name AND relkind IN ('r', 'p', 'v', 'm', 'f')
+        JOIN pg_namespace n ON n.oid = relnamespace
+            AND coalesce(nspname = schema, nspname !~ '^pg_' AND nspname <> 'information_schema')
+        UNION SELECT place, root, inhrelid, 1 FROM tree JOIN pg_inherits ON inhparent = tree.oid
     )
     SELECT place, c.oid, c.oid::regclass::text, c.relkind::text, c.relpersistence = 'p',
         coalesce(p.puballtables, false) OR listed.stamp IS NOT NULL OR schemas.stamp IS NOT NULL,
@@ -59,9 +66,8 @@ const MEMBERS: &str = "
         concat_ws('/', c.oid, c.relfilenode, c.xmin, i.indexrelid, p.xmin, listed.stamp, schemas.stamp,
             ARRAY(SELECT xmin::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
             ARRAY(SELECT xmin::text FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),
-            ARRAY(SELECT xmin::text FROM pg_policy WHERE polrelid = c.oid ORDER BY oid),
-            ARRAY(SELECT e.xmin::text FROM pg_attribute JOIN pg_enum e ON enumtypid = atttypid
-                WHERE attrelid = c.oid ORDER BY e.oid))
+            ARRAY(SELECT xmin::text FROM pg_policy WHERE polrelid = c.oid ORDER BY oid), '{}'),
+        root
     FROM tree JOIN pg_class c USING (oid)
     LEFT JOIN pg_publication p ON p.pubname = $3
     LEFT JOIN pg_index i ON i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
@@ -72,7 +78,7 @@ const MEMBERS: &str = "
         FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = ANY (line.oids)) AS listed,
     LATERAL (SELECT string_agg(oid::text, ',' ORDER BY oid) AS stamp FROM pg_publication_namespace
         WHERE pnpubid = p.oid AND pnnspid IN (SELECT relnamespace FROM pg_class WHERE oid = ANY (line.oids))) AS schemas
-    ORDER BY place, depth, c.oid";
+    ORDER BY place, root, depth, c.oid";
 
 const COLUMNS: &str = "
     WITH RECURSIVE typed AS (
@@ -99,16 +105,23 @@ pub(super) async fn tables(control: &Control, publication: &str, names: &[&Table
             table.members.push(Member::of(&row)?);
         }
     }
+    let oids: Vec<u32> = tables.iter().flat_map(|table| &table.members).map(|member| member.oid).collect();
+    let around = surroundings::stamps(control, &oids).await?;
     for table in &mut tables {
-        table.fingerprint =
-            xxh3_64(table.members.iter().map(|member| &*member.stamp).collect::<Vec<_>>().join(" ").as_bytes());
+        let stamps = table.members.iter().flat_map(|member| [Some(&member.stamp), around.get(&member.oid)]);
+        table.fingerprint = xxh3_64(stamps.flatten().map(String::as_str).collect::<Vec<_>>().join(" ").as_bytes());
     }
     Ok(tables)
 }
 
-pub(super) async fn columns(control: &Control, table: &Table) -> Result<Vec<Column>, Problem> {
-    let Some(root) = table.members.first() else { return Ok(Vec::new()) };
-    control.rows(COLUMNS, &[(&root.oid, Type::OID)]).await?.iter().map(Column::of).collect()
+/// Those of each table of that name.
+pub(super) async fn columns(control: &Control, table: &Table) -> Result<Vec<Vec<Column>>, Problem> {
+    let mut all = Vec::new();
+    for root in table.members.iter().filter(|member| member.oid == member.root) {
+        let rows = control.rows(COLUMNS, &[(&root.oid, Type::OID)]).await?;
+        all.push(rows.iter().map(Column::of).collect::<Result<_, _>>()?);
+    }
+    Ok(all)
 }
 
 /// The transactions that may have written to these tables and have not ended. A prepared one has lost its name.
@@ -134,6 +147,7 @@ impl Member {
             generated: row.try_get(9)?,
             has_column_list: row.try_get(10)?,
             stamp: row.try_get(11)?,
+            root: row.try_get(12)?,
         })
     }
 
@@ -168,6 +182,17 @@ impl Column {
 }
 
 impl Table {
+    /// Each table of that name, followed by its partitions and children.
+    pub fn trees(&self) -> impl Iterator<Item = &[Member]> {
+        self.members.chunk_by(|one, next| one.root == next.root)
+    }
+
+    /// Advice, if the name stands for more than one table.
+    pub fn ambiguity(&self) -> Option<String> {
+        let count = self.trees().count();
+        (count > 1).then(|| format!("{count} schemas have a table of that name: if only one is read, write its schema"))
+    }
+
     /// The members that have rows of their own. The stream names these.
     pub fn leaves(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| !member.is_partitioned())
@@ -183,7 +208,7 @@ impl Table {
     }
 
     /// Why the dependency cannot be followed now.
-    pub fn refusal(&self, columns: &[Column], dependency: &Dependency) -> Option<String> {
+    pub fn refusal(&self, columns: &[Vec<Column>], dependency: &Dependency) -> Option<String> {
         let of_publication = || {
             let leaf = self.leaves().find(|leaf| !leaf.is_published || leaf.is_partly_published)?;
             let fault = if leaf.is_published {
@@ -193,7 +218,7 @@ impl Table {
             };
             Some(format!("{} {fault}: see `cacheable follow sql`", leaf.name))
         };
-        let of_column = |(name, given): &(String, Kind)| {
+        let of_column = |columns: &[Column], (name, given): &(String, Kind)| {
             let Some(Column { type_name, kind, is_generated, .. }) = columns.iter().find(|column| column.name == *name)
             else {
                 return Some(format!("there is no column {name}"));
@@ -209,7 +234,9 @@ impl Table {
                 Some(_) => None,
             }
         };
-        self.misfit().or_else(|| dependency.columns.iter().find_map(of_column)).or_else(of_publication)
+        let of_table = |columns: &Vec<Column>| dependency.columns.iter().find_map(|read| of_column(columns, read));
+        let reason = self.misfit().or_else(|| columns.iter().find_map(of_table)).or_else(of_publication)?;
+        Some([reason].into_iter().chain(self.ambiguity()).collect::<Vec<_>>().join("; "))
     }
 
     /// A leaf whose updates and deletes evict all of the dependency's entries.

@@ -54,7 +54,8 @@ impl Control {
         let (client, connection) = timeout(TIMEOUT, connect).await??;
         let control = Self { client, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) };
         // A message reaches the stream once it is flushed here. It need not wait for a standby.
-        control.run("SET synchronous_commit = local").await?;
+        // With many partitions, the planner would compile the catalog's queries, which costs far more than running them.
+        control.run("SET synchronous_commit = local; SET jit = off").await?;
         Ok(control)
     }
 
@@ -137,14 +138,23 @@ impl Control {
         Ok(transactions.iter().all(|&id| snapshot.sees(id)))
     }
 
-    /// For a replica.
-    pub async fn has_replayed(&self, position: u64) -> Result<bool, Problem> {
-        let row = self.row("SELECT (pg_last_wal_replay_lsn() - '0/0')::int8, pg_is_in_recovery()", &[]).await?;
-        if !row.try_get::<_, bool>(1)? {
-            return Err(Problem::Refused("one of the `replicas` is no replica".to_owned()));
+    /// For a listed replica. After a failover it can be the primary itself, whose run is `primary_run`.
+    pub async fn has_replayed(&self, position: u64, primary_run: &str) -> Result<bool, Problem> {
+        let query = format!("SELECT (pg_last_wal_replay_lsn() - '0/0')::int8, pg_is_in_recovery(), {RUN}");
+        let row = self.row(&query, &[]).await?;
+        if row.try_get::<_, bool>(1)? {
+            Ok(unsigned(&row, 0)? >= position)
+        } else if row.try_get::<_, &str>(2)? == primary_run {
+            Ok(true)
+        } else {
+            Err(Problem::Refused("one of the `replicas` is no replica".to_owned()))
         }
-        Ok(unsigned(&row, 0)? >= position)
     }
+}
+
+/// Earlier releases leave a table's changes out of the stream if it is published during a transaction that writes to it.
+fn loses_changes(version: i32) -> bool {
+    matches!(version, 150_000..150_013 | 160_000..160_009 | 170_000..170_005)
 }
 
 /// Zero for a null.
@@ -160,6 +170,11 @@ impl Server {
         let could_be_synchronous = self.standby_names.split([' ', ',', '(', ')', '"', '\t']).any(is_own);
         let checks = [
             ("version", self.version < 150_000, "it needs PostgreSQL 15 or later"),
+            (
+                "version",
+                loses_changes(self.version),
+                "this release of PostgreSQL can leave changes out of its stream: update it to 15.13, 16.9, 17.5 or later",
+            ),
             ("primary", self.is_replica, "the server is a replica: give the primary, and list this one in `replicas`"),
             ("wal_level", self.wal_level != "logical", "`wal_level` is not `logical`: set it, and restart the server"),
             ("rights", !self.may_replicate, "the user needs the REPLICATION attribute"),
@@ -221,7 +236,13 @@ impl Snapshot {
 
 #[cfg(test)]
 mod tests {
-    use super::Snapshot;
+    use super::{Snapshot, loses_changes};
+
+    #[test]
+    fn only_releases_before_the_fix_lose_changes() {
+        assert_eq!([150_005, 150_012, 160_000, 160_008, 170_004].map(loses_changes), [true; 5]);
+        assert_eq!([150_013, 160_009, 170_005, 180_000].map(loses_changes), [false; 4]);
+    }
 
     #[test]
     fn a_transaction_is_seen_only_below_the_next_and_outside_the_list() {

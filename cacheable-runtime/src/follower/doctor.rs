@@ -37,7 +37,7 @@ async fn examine(source: &Source, store: &Store, verdicts: &mut Vec<Verdict>) ->
     };
     verdicts.push(("slot", severity, format!("{} {state}", source.slot)));
     for replica in &source.replicas {
-        Control::connect(replica).await?.has_replayed(0).await?;
+        Control::connect(replica).await?.has_replayed(0, &server.run).await?;
         verdicts.push(("replica", Severity::Ok, replica.name()));
     }
     server.identity(source)?;

@@ -60,6 +60,7 @@ pub(crate) async fn fitted(source: &Source, wanted: &Wanted) -> Result<Vec<Strin
     // A partition can be named both by itself and through its table.
     let mut seen = BTreeSet::new();
     for ((name, read_by), table) in wanted.iter().zip(&tables) {
+        lines.extend(table.ambiguity().map(|advice| comment(&format!("{name}: {advice}"))));
         match steps(table, read_by, &publication) {
             Ok(mut steps) => {
                 steps.retain(|step| seen.insert(step.clone()));
@@ -81,18 +82,20 @@ fn steps(table: &Table, read_by: &BTreeSet<String>, publication: &str) -> Result
     table.misfit().map_or(Ok(()), Err)?;
     let mut steps: Vec<String> =
         table.leaves().filter_map(|leaf| identity(leaf, read_by).transpose()).collect::<Result<_, _>>()?;
-    // Later partitions are published with their table. They inherit its key, but not a full identity.
-    let covers_partitions = |root: &&Member| {
-        root.is_partitioned() && !root.identity.is_empty() && table.members.iter().all(|member| !member.is_published)
-    };
-    let unpublished: Vec<&Member> = match table.members.first().filter(covers_partitions) {
-        Some(root) => vec![root],
-        None => table.leaves().filter(|leaf| !leaf.is_published).collect(),
-    };
-    steps.extend(
-        unpublished.iter().map(|member| format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {};", member.name)),
-    );
+    let unpublished = table.trees().flat_map(to_publish);
+    steps.extend(unpublished.map(|member| format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {};", member.name)));
     Ok(steps)
+}
+
+/// Later partitions are published with their table. They inherit its key, but not a full identity.
+fn to_publish(tree: &[Member]) -> Vec<&Member> {
+    let covers_partitions = |root: &&Member| {
+        root.is_partitioned() && !root.identity.is_empty() && tree.iter().all(|member| !member.is_published)
+    };
+    match tree.first().filter(covers_partitions) {
+        Some(root) => vec![root],
+        None => tree.iter().filter(|member| !member.is_partitioned() && !member.is_published).collect(),
+    }
 }
 
 /// What makes a leaf's old values arrive. An index as the identity writes less, but can make concurrent upserts fail.

@@ -20,12 +20,13 @@ mod replication;
 mod roster;
 mod session;
 mod settings;
+mod surroundings;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use self::control::Control;
 pub(crate) use self::problem::Problem;
@@ -43,6 +44,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Some errors in the stream come again at the same place. After this many, the follower leaves that place behind.
 const MAX_FAILED_REPLAYS: u8 = 3;
+/// While the record is of another database. A name can lead to the wrong server for a while after a failover.
+const COMPARE_INTERVAL: Duration = Duration::from_secs(10);
+const OTHER_DATABASE: &str = "this prefix follows another database: give each database a `prefix` of its own";
 
 /// One process's candidate for the slot.
 pub(crate) struct Follower {
@@ -76,11 +80,8 @@ impl Follower {
         let mut was_leader = false;
         let mut terms_without_beat = 0_u8;
         loop {
-            // Processes that stand by hold no connection to the database.
-            while !was_leader && self.is_another_working().await {
-                *self.following.problem.lock() = None;
+            if self.stand_by(was_leader).await {
                 terms_without_beat = 0;
-                sleep(self.source.beat_interval() / 2).await;
             }
             let start = if terms_without_beat < MAX_FAILED_REPLAYS { Start::FromRecord } else { Start::Afresh };
             let has_had_beat = AtomicBool::new(false);
@@ -96,9 +97,40 @@ impl Follower {
         }
     }
 
-    async fn is_another_working(&self) -> bool {
-        let found = self.store.read_record().await.ok().and_then(|copies| Record::oldest_of(&copies));
-        self.store.is_shared() && found.is_some_and(|(_, lag)| lag < self.source.beat_interval() * 3 / 2)
+    /// Waits while another process follows, and holds no connection to the database meanwhile. True if it has waited.
+    async fn stand_by(&self, was_leader: bool) -> bool {
+        let mut has_waited = false;
+        let mut compared: Option<(String, Instant)> = None;
+        while let Some(record) = self.live_record().await {
+            let mut problem = None;
+            // The server may have restarted since this process last asked.
+            compared.take_if(|(source, at)| *source != record.source || at.elapsed() > COMPARE_INTERVAL);
+            if !self.following.is_of_own_database(&record) && compared.is_none() {
+                problem = self.ask_for_run().await.err();
+                compared = problem.is_none().then(|| (record.source.clone(), Instant::now()));
+            }
+            let is_own = self.following.is_of_own_database(&record);
+            // The last writer of the record was this process.
+            if is_own && was_leader && !has_waited {
+                break;
+            }
+            self.report((!is_own).then(|| problem.unwrap_or_else(|| Problem::failed(OTHER_DATABASE))));
+            has_waited = true;
+            sleep(self.source.beat_interval() / 2).await;
+        }
+        has_waited
+    }
+
+    /// The record, if a follower has written it within the last heartbeats.
+    async fn live_record(&self) -> Option<Record> {
+        let (record, lag) = Record::oldest_of(&self.store.read_record().await.ok()?)?;
+        (self.store.is_shared() && lag < self.source.beat_interval() * 3 / 2).then_some(record)
+    }
+
+    async fn ask_for_run(&self) -> Result<(), Problem> {
+        let server = Control::connect(&self.source.primary).await?.server(&self.source).await?;
+        *self.following.own_run.lock() = Some(server.run);
+        Ok(())
     }
 
     /// Logs a problem once, however often it returns.

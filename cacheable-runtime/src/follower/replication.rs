@@ -25,8 +25,6 @@ const MAX_FRAME_BYTES: usize = 1 << 30;
 pub(super) struct Replication {
     pub frames: Frames,
     pub status: Status,
-    /// The server's process.
-    pub process: i32,
 }
 
 pub(super) struct Frames {
@@ -44,9 +42,7 @@ impl Replication {
     async fn log_in(source: &Source) -> Result<Self, Problem> {
         let address = &source.primary;
         let (socket, writer) = tokio::io::split(address.open().await?);
-        let mut this = Self { frames: Frames { socket, buffer: BytesMut::new() }, status: Status(writer), process: 0 };
-        // A frozen leader keeps the slot for this long.
-        let patience = source.max_lag.clamp(STATUS_INTERVAL * 6, LONGEST_SILENCE).as_millis().to_string();
+        let mut this = Self { frames: Frames { socket, buffer: BytesMut::new() }, status: Status(writer) };
         let parameters = [
             ("user", address.user()),
             ("database", address.database()),
@@ -54,7 +50,6 @@ impl Replication {
             ("replication", "database"),
             ("application_name", APPLICATION_NAME),
             ("client_encoding", "UTF8"),
-            ("wal_sender_timeout", &patience),
         ];
         this.status.send(|out| frontend::startup_message(parameters, out)).await?;
         let password = address.config.get_password().unwrap_or_default();
@@ -88,8 +83,27 @@ impl Replication {
                 (b'R', _) => {
                     return Err(Problem::Refused("PostgreSQL asks for a login other than a password".to_owned()));
                 }
-                (b'K', _) => this.process = number,
                 (b'Z', _) => return Ok(this),
+                _ => {}
+            }
+        }
+    }
+
+    /// Sets how long a frozen leader keeps the slot, and gives the id of the server's process. Both could be part of the
+    /// login, but Neon's proxy drops that setting and makes up an id.
+    pub async fn introduce(&mut self, source: &Source) -> Result<i32, Problem> {
+        /// The number of columns, and the length of the first.
+        const ROW_HEADER_BYTES: usize = 6;
+        let patience = source.max_lag.clamp(STATUS_INTERVAL * 6, LONGEST_SILENCE).as_millis();
+        let query = format!("SET wal_sender_timeout = {patience}; SELECT pg_backend_pid()");
+        self.status.send(|out| frontend::query(&query, out)).await?;
+        let mut process = None;
+        loop {
+            match timeout(TIMEOUT, self.frames.next()).await?? {
+                (b'D', row) => {
+                    process = row.get(ROW_HEADER_BYTES..).and_then(|text| str::from_utf8(text).ok()?.parse().ok())
+                }
+                (b'Z', _) => return process.ok_or_else(malformed),
                 _ => {}
             }
         }

@@ -35,6 +35,7 @@ struct Session<'a> {
     follower: &'a Follower,
     control: Control,
     replicas: Vec<Control>,
+    primary_run: String,
     ledger: Ledger,
     roster: Roster,
     feed: &'a Feed,
@@ -52,6 +53,7 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
     // 1. Take the slot. PostgreSQL gives it to one process at a time.
     let control = Control::connect(&source.primary).await?;
     let (server, slot) = (control.server(source).await?, control.slot(source).await?);
+    *follower.following.own_run.lock() = Some(server.run.clone());
     if slot.as_ref().is_some_and(|slot| slot.holder.is_some()) {
         return Ok(());
     }
@@ -60,8 +62,9 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
     let identity = server.identity(source)?;
     let mut ledger = Ledger::open(&follower.store).await?;
     let replicas = try_join_all(source.replicas.iter().map(Control::connect)).await?;
-    try_join_all(replicas.iter().map(|replica| replica.has_replayed(0))).await?;
+    try_join_all(replicas.iter().map(|replica| replica.has_replayed(0, &server.run))).await?;
     let mut replication = Replication::connect(source).await?;
+    let process = replication.introduce(source).await?;
     if !is_usable {
         if slot.is_some() {
             replication.drop_slot(source).await?;
@@ -81,7 +84,7 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
     replication.start(source, ledger.record.position).await?;
     // This also proves that both connections have reached the same server.
     let slot = control.slot(source).await?;
-    if !slot.is_some_and(|slot| slot.holder == Some(replication.process) && slot.confirmed <= ledger.record.position) {
+    if !slot.is_some_and(|slot| slot.holder == Some(process) && slot.confirmed <= ledger.record.position) {
         return Err(Problem::failed("the slot changed while it was being opened, or the URL leads to a pooler"));
     }
 
@@ -90,6 +93,7 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
         follower,
         control,
         replicas,
+        primary_run: server.run,
         roster: Roster::new(follower.store.clone(), &ledger.record.answers),
         ledger,
         feed: &feed,
@@ -166,7 +170,8 @@ impl Session<'_> {
     }
 
     async fn is_visible(&self, batch: &Batch) -> Result<bool, Problem> {
-        let replayed = try_join_all(self.replicas.iter().map(|replica| replica.has_replayed(batch.end)));
+        let replayed =
+            try_join_all(self.replicas.iter().map(|replica| replica.has_replayed(batch.end, &self.primary_run)));
         let (is_seen, replayed) = tokio::try_join!(self.control.sees(&batch.transactions), replayed)?;
         Ok(is_seen && !replayed.contains(&false))
     }

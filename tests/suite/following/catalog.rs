@@ -10,6 +10,8 @@ use crate::stage::Stage;
 run_on!([Single]:
     ddl_on_a_table_evicts_all_and_upkeep_does_not,
     ddl_on_partitions_evicts_all,
+    a_name_without_a_schema_covers_every_schema,
+    views_policies_and_inner_types_are_watched,
     a_transaction_from_before_the_table_was_published_is_waited_for,
     a_dropped_publication_stops_the_caching_until_it_is_back,
 );
@@ -45,6 +47,51 @@ async fn ddl_on_a_table_evicts_all_and_upkeep_does_not(stage: Stage) {
     blog.assert_refused(&stage, &user, "users is not in the publication").await;
     postgres.sql("ALTER PUBLICATION cacheable ADD TABLE users");
     blog.assert_follows(&postgres, &user, "UPDATE users SET name = 'Seen'").await;
+}
+
+impl Blog {
+    #[cacheable(key = "users:<query>", reads = [users], cache = self.cache)]
+    async fn of_users(&self, query: &str) -> String {
+        self.query(query).await
+    }
+}
+
+async fn a_name_without_a_schema_covers_every_schema(stage: Stage) {
+    let tenant = "CREATE SCHEMA app; CREATE TABLE app.users (id int8 PRIMARY KEY, name text);
+        INSERT INTO app.users VALUES (1, 'Eve'); CREATE ROLE follower LOGIN REPLICATION";
+    let postgres = super::database(&format!("{BLOG}; {tenant}"));
+    // That role has no USAGE on the schema.
+    let builder = super::following(&stage, &postgres).follow(postgres.url().replace("test@", "follower@"));
+    let blog = Blog::leading(builder, &postgres).await;
+    blog.query("SET search_path = app").await;
+    let name = async || blog.name(1).await;
+    blog.assert_refused(&stage, &name, "app.users is not in the publication").await;
+    assert!(stage.logged("2 schemas have a table of that name") > 0);
+    postgres.sql("ALTER PUBLICATION cacheable ADD TABLE app.users");
+    blog.assert_follows(&postgres, &name, "UPDATE app.users SET name = 'New'").await;
+    blog.query("SET search_path = public").await;
+    blog.assert_follows(&postgres, &name, "UPDATE public.users SET name = 'Other'").await;
+}
+
+async fn views_policies_and_inner_types_are_watched(stage: Stage) {
+    let around = "CREATE VIEW inner_view AS TABLE users; CREATE VIEW outer_view AS TABLE inner_view;
+        CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE state AS (mood mood); CREATE DOMAIN states AS state[];
+        ALTER TABLE users ADD states states DEFAULT ARRAY[ROW('calm')::state];
+        CREATE FUNCTION least_id() RETURNS int LANGUAGE sql AS 'SELECT 1';
+        CREATE FUNCTION may_see(id int8) RETURNS bool LANGUAGE plpgsql AS 'BEGIN RETURN id >= least_id(); END';
+        CREATE ROLE staff; CREATE ROLE app IN ROLE staff; GRANT SELECT ON users TO app;
+        ALTER TABLE users ENABLE ROW LEVEL SECURITY; CREATE POLICY shown ON users TO staff USING (may_see(id))";
+    let (blog, postgres) = Blog::start(&stage, &format!("{BLOG}; {around}")).await;
+    let as_app = "SET LOCAL ROLE app; SELECT name FROM users";
+    for (query, statement) in [
+        ("TABLE outer_view", "CREATE OR REPLACE VIEW outer_view AS SELECT * FROM inner_view WHERE id = 1"),
+        ("TABLE users", "ALTER TYPE mood RENAME VALUE 'calm' TO 'quiet'"),
+        (as_app, "CREATE OR REPLACE FUNCTION least_id() RETURNS int LANGUAGE sql AS 'SELECT 2'"),
+        (as_app, "REVOKE staff FROM app"),
+        (as_app, "ALTER ROLE app BYPASSRLS"),
+    ] {
+        blog.assert_notices(&postgres, async || blog.of_users(query).await, statement).await;
+    }
 }
 
 async fn ddl_on_partitions_evicts_all(stage: Stage) {

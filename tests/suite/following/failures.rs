@@ -13,6 +13,8 @@ run_on!([Single]:
     redis_with_old_data_is_replayed_to,
     a_flushed_or_damaged_record_starts_afresh,
     a_restart_and_a_promotion_evict_all,
+    a_listed_replica_can_become_the_primary,
+    a_process_of_another_database_runs_uncached,
     a_backup_is_served_while_the_database_is_down,
     creating_the_slot_holds_up_nothing,
     an_error_in_the_stream_is_left_behind,
@@ -152,6 +154,29 @@ async fn a_restart_and_a_promotion_evict_all(stage: Stage) {
     primary.crash();
     replica.sql("SELECT pg_promote()");
     Blog::leading(following(&stage, &replica), &replica).await.until_name_is("Ada").await;
+}
+
+async fn a_listed_replica_can_become_the_primary(stage: Stage) {
+    let primary = database(BLOG);
+    let replica = primary.replica(&[]);
+    replica.sql("SELECT pg_promote()");
+    let blog = Blog::leading(following(&stage, &replica).replicas([replica.url()]), &replica).await;
+    blog.assert_follows(&replica, async || blog.name(1).await, "UPDATE users SET name = 'New'").await;
+    blog.cache.shutdown().await.unwrap();
+
+    let _misled = Blog::of(following(&stage, &replica).replicas([primary.url()]), &replica).await;
+    until("the old primary is refused", async || stage.logged("is no replica") > 0).await;
+}
+
+async fn a_process_of_another_database_runs_uncached(stage: Stage) {
+    let others = database(&BLOG.replace("Ada", "Eve"));
+    let (blog, _postgres) = Blog::start(&stage, BLOG).await;
+    blog.cache_both().await;
+    let other = Blog::of(following(&stage, &others), &others).await;
+    assert_eq!(other.name(1).await, "Eve");
+    until("it says why", async || stage.logged("this prefix follows another database") > 0).await;
+    others.sql("UPDATE users SET name = 'New'");
+    assert_eq!([other.name(1).await, blog.name(1).await], ["New", "Ada"]);
 }
 
 async fn a_backup_is_served_while_the_database_is_down(stage: Stage) {

@@ -5,6 +5,8 @@ use cacheable_runtime::{cacheable, check_reads};
 use testkit::postgres::{FOLLOWABLE, Postgres};
 use testkit::server::Port;
 use testkit::until;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::{BLOG, Blog, database, following};
 use crate::settings::refusal;
@@ -14,6 +16,7 @@ run_on!([Single]:
     a_server_that_is_not_set_up_fails_the_build,
     a_wrong_url_fails_the_build_and_a_dead_server_does_not,
     it_works_with_tls_and_scram_and_few_rights,
+    it_works_behind_a_proxy_that_makes_up_process_ids,
     the_printed_migration_is_complete_and_breaks_no_update,
 );
 run_on!([Memory]: the_helper_finds_an_undeclared_table);
@@ -73,6 +76,35 @@ async fn it_works_with_tls_and_scram_and_few_rights(stage: Stage) {
     assert!(refusal(with("wrong", "")).await.contains("password authentication failed"));
     let verified = format!("sslmode=verify-full&sslrootcert={}", root.path().display());
     let blog = Blog::leading(with(password, &verified), &postgres).await;
+    blog.assert_follows(&postgres, async || blog.name(1).await, "UPDATE users SET name = 'A'").await;
+}
+
+/// As Neon's proxy does, it changes the id that the login gives.
+async fn relay(client: TcpStream, port: u16) -> std::io::Result<()> {
+    let (mut from_client, mut to_client) = client.into_split();
+    let (mut from_server, mut to_server) = TcpStream::connect(("127.0.0.1", port)).await?.into_split();
+    tokio::spawn(async move { tokio::io::copy(&mut from_client, &mut to_server).await });
+    loop {
+        let (kind, length) = (from_server.read_u8().await?, from_server.read_u32().await?);
+        let mut body = vec![0; length as usize - 4];
+        from_server.read_exact(&mut body).await?;
+        if kind == b'K' {
+            body[0] = 0x7f;
+        }
+        to_client.write_all(&[&[kind][..], &length.to_be_bytes(), &body].concat()).await?;
+    }
+}
+
+async fn it_works_behind_a_proxy_that_makes_up_process_ids(stage: Stage) {
+    let (postgres, listener) = (database(BLOG), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let url = format!("postgres://test@{}/postgres?sslmode=disable", listener.local_addr().unwrap());
+    let port = postgres.port();
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(relay(client, port));
+        }
+    });
+    let blog = Blog::leading(following(&stage, &postgres).follow(url), &postgres).await;
     blog.assert_follows(&postgres, async || blog.name(1).await, "UPDATE users SET name = 'A'").await;
 }
 
