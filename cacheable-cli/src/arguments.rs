@@ -114,8 +114,11 @@ pub enum FollowAction {
     /// Print the SQL that prepares the database for what running processes read, and for these tables
     Sql {
         /// Like users or 'shop.posts(author_id)'
-        #[arg(value_parser = crate::follow::parse_table)]
-        tables: Vec<crate::follow::Table>,
+        #[arg(value_parser = crate::follow::parse_item)]
+        tables: Vec<cacheable_runtime::__private::admin::Item>,
+        /// The role that the follower logs in as, which gets the rights that it lacks
+        #[arg(long)]
+        role: Option<String>,
     },
 }
 

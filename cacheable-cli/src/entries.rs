@@ -34,11 +34,13 @@ fn key_of(cache: &Cache, text: &str) -> Result<Key, Failure> {
 async fn checked_key_of(cache: &Cache, text: &str, is_tag: bool) -> Result<Key, Failure> {
     let (key, prefix) = (key_of(cache, text)?, admin::prefix(cache)?);
     let after_prefix = key.as_str().strip_prefix(prefix).and_then(|rest| rest.strip_prefix(':'));
-    let is_doubtful = !text.contains(":{") && (text.contains('*') || after_prefix.is_some());
+    let is_like_reads = is_tag && text.ends_with(')') && crate::follow::parse_item(text).is_ok();
+    let is_doubtful = !text.contains(":{") && (text.contains('*') || is_like_reads || after_prefix.is_some());
     if !is_doubtful || admin::exists(cache, &key, is_tag).await? {
         return Ok(key);
     }
     let problem = match after_prefix {
+        _ if is_like_reads => "an item of `reads` is no tag: evict the entry's key, or update the row".to_owned(),
         _ if text.contains('*') => {
             "`*` is no wildcard: name each key, or give the entries a tag and use `evict --tag`".to_owned()
         }

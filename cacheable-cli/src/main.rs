@@ -71,7 +71,9 @@ async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
         Command::Unblock { caller } => callers::remove(cache, &caller).await,
         Command::Callers => callers::show(cache).await,
         Command::Filter { name, action } => filter::run(cache, &name, action).await,
-        Command::Follow { action: Some(FollowAction::Sql { tables }) } => follow::sql(cache, &database, tables).await,
+        Command::Follow { action: Some(FollowAction::Sql { tables, role }) } => {
+            follow::sql(cache, &database, role.as_deref(), tables).await
+        }
         Command::Follow { action: None } if database.is_given() => {
             cache.shutdown().await?;
             follow::run(following).await

@@ -412,6 +412,15 @@ async fn follow_prints_its_migration_and_evicts_for_an_application_without_the_d
         run_with(&[], &["follow", "sql", "Shop.Posts(author_id = id)"]).out.contains("To be published: shop.posts")
     );
     shop.says(&with_database("doctor"), 1, "the publication cacheable does not exist");
+    shop.says(&with_database("follow sql nope"), 1, "there is no such table");
+    shop.says(&with_database("follow sql products(nope)"), 1, "there is no column nope");
+    let pasted = ["follow", "sql", "products[price](id in pick(a, b))", "--follow", &database.url()];
+    assert!(run_with(&[], &pasted).out.contains("ADD TABLE ONLY products"));
+    shop.says("evict --tag products(id=1)", 2, "an item of `reads` is no tag");
+    let url = database.url();
+    for variable in [("PGSSLMODE", "verify-full"), ("PGSSLROOTCERT", "system")] {
+        assert!(run_with(&[variable], &["follow", "sql", "--follow", &url]).error.contains("offers no TLS"));
+    }
 
     price(&shop.cache, &database, 1).await;
     until("the table is asked for", async || {

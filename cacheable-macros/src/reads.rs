@@ -1,4 +1,4 @@
-//! The items of `reads`, such as `users(id = id)`, `shop.posts(author_id in ids)` or `countries`.
+//! The items of `reads`, such as `users[name](id = id)`, `shop.posts(author_id in ids)` or `countries`.
 
 use proc_macro2::Span;
 use syn::ext::IdentExt;
@@ -12,6 +12,8 @@ const MAX_NAME_BYTES: usize = 63;
 pub(crate) struct Read {
     pub schema: Option<String>,
     pub table: String,
+    /// The columns in brackets.
+    pub selected: Vec<String>,
     pub conditions: Vec<Condition>,
     pub span: Span,
 }
@@ -60,13 +62,25 @@ impl Parse for Read {
             Some(_) => (Some(first), name(input)?),
             None => (None, first),
         };
+        let mut selected = Vec::new();
+        if input.peek(token::Bracket) {
+            let inside;
+            let brackets = syn::bracketed!(inside in input);
+            selected.extend(Punctuated::<String, Token![,]>::parse_terminated_with(&inside, name)?);
+            if selected.is_empty() {
+                return Err(Error::new(
+                    brackets.span.join(),
+                    "name the columns that it reads, or leave the brackets out",
+                ));
+            }
+        }
         let mut conditions = Vec::new();
         if input.peek(token::Paren) {
             let inside;
             syn::parenthesized!(inside in input);
             conditions.extend(Punctuated::<Condition, Token![,]>::parse_terminated(&inside)?);
         }
-        Ok(Self { schema, table, conditions, span })
+        Ok(Self { schema, table, selected, conditions, span })
     }
 }
 
@@ -76,8 +90,9 @@ impl Parse for Condition {
         let column = name(input)?;
         let is_list = input.parse::<Option<Token![in]>>()?.is_some();
         if !is_list && (input.peek(Token![==]) || input.parse::<Option<Token![=]>>()?.is_none()) {
-            let message =
-                format!("write `{column} = value` or `{column} in list`; for any other test, read the bare table");
+            let message = format!(
+                "write `{column} = value` or `{column} in list`; for any other test, list the table with no columns"
+            );
             return Err(Error::new(span, message));
         }
         Ok(Self { column, is_list, value: input.parse()? })

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use crate::codec::Stored;
 use crate::entry::EntrySpec;
+use crate::following::Following;
 use crate::invalidator::Invalidator;
 use crate::key::Key;
 use crate::metrics::{Count, Function};
@@ -24,12 +25,13 @@ pub(crate) struct Auditor {
     suspects: Arc<Mutex<HashSet<Key>>>,
     delay: Duration,
     invalidator: Arc<Invalidator>,
+    following: Arc<Following>,
     tasks: Tasks,
 }
 
 impl Auditor {
-    pub fn new(delay: Duration, invalidator: Arc<Invalidator>, tasks: Tasks) -> Self {
-        Self { suspects: Arc::default(), delay, invalidator, tasks }
+    pub fn new(delay: Duration, invalidator: Arc<Invalidator>, following: Arc<Following>, tasks: Tasks) -> Self {
+        Self { suspects: Arc::default(), delay, invalidator, following, tasks }
     }
 
     pub fn compare(&self, function: &Arc<Function>, spec: &EntrySpec, id: &EntryId, cached: &Stored, loaded: &Stored) {
@@ -48,9 +50,17 @@ impl Auditor {
         let suspects = Arc::clone(&self.suspects);
         let invalidator = Arc::clone(&self.invalidator);
         let delay = self.delay;
+        // The follower may be further behind than the delay.
+        let is_followed =
+            spec.policy.has_reads() || id.dependencies.as_ref().is_some_and(|all| !all.followed.is_empty());
+        let follower = is_followed.then(|| self.following.passing_now());
         self.tasks.spawn_background(async move {
             tokio::time::sleep(delay).await;
-            if invalidator.remove_if_current(&spec, &id).await == Ok(true) {
+            let is_settled = match follower {
+                Some(has_passed) => has_passed.await,
+                None => true,
+            };
+            if is_settled && invalidator.remove_if_current(&spec, &id).await == Ok(true) {
                 let key = function.shown(&spec.key);
                 tracing::error!(function = function.name, %key, "the cached value was out of date: a write does not evict this key");
                 function.count(Count::Mismatches);

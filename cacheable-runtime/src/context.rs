@@ -9,7 +9,7 @@ use tokio::sync::SetOnce;
 use tokio::task::futures::TaskLocalFuture;
 
 use crate::access::Caller;
-use crate::dependency::TableName;
+use crate::dependency::{Declaration, ValueType};
 use crate::inner::{Cache, Inner};
 use crate::invalidator::Invalidation;
 use crate::key::Key;
@@ -46,7 +46,7 @@ pub(crate) struct Context {
 /// Inside `check_reads`: the first function with `reads` names its tables, and waits until the others are watched.
 #[derive(Default)]
 pub(crate) struct ReadsCheck {
-    pub declared: SetOnce<(&'static str, Vec<TableName>)>,
+    pub declared: SetOnce<(&'static Declaration, Vec<ValueType>)>,
     pub is_ready: SetOnce<()>,
 }
 

@@ -217,7 +217,8 @@ impl EntrySpec {
 
     #[inline(always)]
     fn check_tags(&self, header: &Header, digest: u64, more: usize) -> Result<(), &'static str> {
-        let has_result_tags = header.is_absent || (digest == 0) == (self.policy.result_tags == 0);
+        let needs_none = header.is_absent && !self.policy.has_result_rows();
+        let has_result_tags = needs_none || (digest == 0) == (self.policy.result_tags == 0);
         if has_result_tags && header.tag_tokens.len() == self.tag_count_in(header.format) + more {
             Ok(())
         } else {

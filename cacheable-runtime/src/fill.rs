@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::dependency::{table_tag, tokens_in};
 use crate::entry::{EntrySpec, Loaded};
 use crate::inner::Cache;
 use crate::key::{HiddenTag, Key, MAX_TAGS};
@@ -15,6 +16,7 @@ use crate::namespace::tags_of_entry;
 use crate::read_set::{Dependencies, Gap, Inputs};
 use crate::store::{Lock, Saved, Store, StoreResult, TTL_UNDER_HOLD, Writer};
 use crate::table::LogMark;
+use crate::time::CoarseInstant;
 
 /// The right to store one entry. Dropping it frees the lock.
 pub(crate) struct Fill {
@@ -30,6 +32,7 @@ pub(crate) struct Fill {
 struct Watch {
     store: Store,
     mark: LogMark,
+    began_at: CoarseInstant,
     /// Evictions from this long before count too.
     lag: Duration,
 }
@@ -49,7 +52,7 @@ impl Fill {
         let Filler { cache, function, spec } = filler;
         let mut fill = Self { short_ttl: lock.short_ttl(), lock, watch: None, is_in_memory: !store.is_shared() };
         if !lag.is_zero() {
-            let lag_left = store.lag_left(&spec.key, &spec.tags, lag).await;
+            let lag_left = cache.inner.lag_left(store, spec).await;
             fill.short_ttl = fill.short_ttl.into_iter().chain(lag_left).min();
         }
         if spec.policy.result_tags != 0 {
@@ -59,7 +62,8 @@ impl Fill {
                 function.warn_once_of_all_keys(Warning::NoResultTags, &reason);
                 return None;
             }
-            fill.watch = Some(Box::new(Watch { store: store.clone(), mark: cache.inner.local.mark_tag_log(), lag }));
+            let (mark, began_at) = (cache.inner.local.mark_tag_log(), cache.inner.tuning.clock.now());
+            fill.watch = Some(Box::new(Watch { store: store.clone(), mark, began_at, lag }));
         }
         Some(fill)
     }
@@ -117,10 +121,12 @@ impl Watch {
         if !(early_cells.are_alive() && cells.are_alive()) {
             return None;
         }
-        let dependencies =
-            Dependencies { tags: names.into_iter().zip(state.tokens).collect(), followed: Vec::new(), cells };
-        let short_ttl = state.is_on_hold.then_some(TTL_UNDER_HOLD);
-        Some(Inputs { dependencies: Some(Arc::new(dependencies)), short_ttl, gap: None })
+        let mut inputs = Inputs { short_ttl: state.is_on_hold.then_some(TTL_UNDER_HOLD), ..Inputs::default() };
+        inputs.shorten(inner.following.lag_left(&names, self.began_at));
+        // The entry's digest covers the tokens of rows, but not those of whole tables.
+        let followed = tokens_in(&names).into_iter().filter(|&token| names.contains(&table_tag(token))).collect();
+        let dependencies = Dependencies { tags: names.into_iter().zip(state.tokens).collect(), followed, cells };
+        Some(Inputs { dependencies: Some(Arc::new(dependencies)), ..inputs })
     }
 }
 

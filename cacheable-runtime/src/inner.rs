@@ -2,12 +2,14 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::fast::SeedableRandomState;
 use futures_util::FutureExt;
 
 use crate::access::CallerLists;
 use crate::audit::Auditor;
+use crate::entry::EntrySpec;
 use crate::filter::{Filter, Filters};
 use crate::following::Following;
 use crate::hot_keys::HotKeys;
@@ -104,11 +106,17 @@ impl Cache {
         let filters = Arc::new(Filters::new(filters, &store));
         let invalidator =
             Arc::new(Invalidator::new(store.clone(), Arc::clone(&near), Arc::clone(&filters), &tuning, tasks.clone()));
+        let following =
+            Arc::new(Following::new(store.clone(), Arc::clone(&near), Arc::clone(&filters), &tuning, tasks.clone()));
         let inner = Inner {
-            following: Arc::new(Following::new(store.clone(), Arc::clone(&filters), &tuning, tasks.clone())),
             recovery: Arc::new(Recovery::new(store.clone(), Arc::clone(&invalidator), Arc::clone(&near), &tuning)),
             limiter: LoadLimiter::new(&tuning),
-            auditor: Auditor::new(tuning.audit_delay(), Arc::clone(&invalidator), tasks.clone()),
+            auditor: Auditor::new(
+                tuning.audit_delay(),
+                Arc::clone(&invalidator),
+                Arc::clone(&following),
+                tasks.clone(),
+            ),
             hot_keys: Arc::new(HotKeys::new(tuning.hot_rate, store.clone(), tasks.clone())),
             callers: Arc::new(CallerLists::new(store.clone(), tasks.clone())),
             turns: Arc::default(),
@@ -120,6 +128,7 @@ impl Cache {
             local,
             near,
             invalidator,
+            following,
             filters,
             tasks,
         };
@@ -160,6 +169,16 @@ impl Inner {
     #[inline]
     pub fn caches(&self, function: &Function) -> bool {
         self.switch.is_plain() || (self.switch.mode() == Mode::Normal && !function.overrides.is_off())
+    }
+
+    /// For `replica_lag`: how long a replica may still lack a write of the entry.
+    pub async fn lag_left(&self, store: &Store, spec: &EntrySpec) -> Option<Duration> {
+        let lag = self.tuning.replica_lag;
+        if lag.is_zero() {
+            return None;
+        }
+        let of_tokens = self.following.lag_left(&spec.tags, self.tuning.clock.now());
+        store.lag_left(&spec.key, &spec.tags, lag).await.into_iter().chain(of_tokens).min()
     }
 
     /// Runs a caller's body after its call has returned.

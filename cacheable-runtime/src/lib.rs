@@ -194,8 +194,8 @@ pub use crate::access::{Caller, Listing};
 pub use crate::codec::Codec;
 pub use crate::error::{Error, ErrorKind, Overloaded};
 pub use crate::filter::Filter;
-#[cfg(feature = "postgres")]
-pub use crate::handle::check_reads;
+#[cfg(feature = "tower")]
+pub use crate::handle::caught_up_layer::{CaughtUp, CaughtUpLayer};
 #[cfg(feature = "tower")]
 pub use crate::handle::guard::{Guard, GuardLayer};
 #[cfg(feature = "tower")]
@@ -203,6 +203,8 @@ pub use crate::handle::namespace_layer::{NamespaceLayer, Namespaced, NamespacedB
 pub use crate::handle::{
     Builder, Callers, EntryHandle, FilterHandle, LockGuard, Settings, deferred, deferred_with_hits,
 };
+#[cfg(feature = "postgres")]
+pub use crate::handle::{check_all_reads, check_reads, with_following_cache};
 pub use crate::inner::Cache;
 pub use crate::key::Key;
 pub use crate::metrics::{Counts, Stats};
@@ -217,8 +219,10 @@ pub use crate::tuning::Mode;
 /// What generated code and `cacheable-cli` call. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
+    pub use inventory;
+
     pub use crate::arguments::{CopyIntoTask, Opaque, argument, moves_into_task};
-    pub use crate::dependency::{Read, column, item, kind, kind_of, row};
+    pub use crate::dependency::{Declaration, Read, column, item, kind, kind_of, no_argument};
     pub use crate::handle::admin;
     pub use crate::key::{KeyBuilder, part};
     pub use crate::macro_support::{LocalResult, LookupResult, Reads};

@@ -182,6 +182,11 @@ impl Policy {
         self.standing != Standing::Unneeded
     }
 
+    /// Whether its result names rows. Even an absent value then has dependencies.
+    pub(crate) fn has_result_rows(&self) -> bool {
+        self.result_tags > 1
+    }
+
     /// `None` if the value is not to be stored.
     pub(crate) fn ttls_of_value(&self, ttl: Duration) -> Option<Ttls> {
         let extra = match self.jitter {

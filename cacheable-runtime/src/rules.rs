@@ -17,7 +17,7 @@ pub struct Rules<T: 'static, Ttl = fn(&T) -> Duration, Unless = fn(&T) -> bool> 
     result_tags: Option<ResultTags<T>>,
 }
 
-type ResultTags<T> = Box<dyn Fn(&T, &mut Vec<Key>) + Send + Sync>;
+type ResultTags<T> = Box<dyn Fn(Option<&T>, &mut Vec<Key>) + Send + Sync>;
 
 /// What `ttl = expression` takes. `Marker` keeps the two impls apart.
 #[diagnostic::on_unimplemented(
@@ -97,7 +97,7 @@ impl<Runner, T, Ttl, Unless> WithRules<Runner, T, Ttl, Unless> {
         self
     }
 
-    pub fn result_tags(mut self, add: impl Fn(&T, &mut Vec<Key>) + Send + Sync + 'static) -> Self {
+    pub fn result_tags(mut self, add: impl Fn(Option<&T>, &mut Vec<Key>) + Send + Sync + 'static) -> Self {
         self.rules.result_tags = Some(Box::new(add));
         self
     }
@@ -139,7 +139,7 @@ impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
         // Measured first, since the clone recurses as deep as the value goes.
         let copy = |value: &T| Ok((self.typed.erased.survey(value, spec.codec)?, (self.typed.erase)(value)));
         let mut result_tags = Vec::new();
-        if let Some((add, value)) = self.result_tags.as_ref().zip(value) {
+        if let Some(add) = &self.result_tags {
             add(value, &mut result_tags);
         }
         Loaded {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
@@ -26,12 +26,18 @@ pub(crate) fn system_roots() -> RootCertStore {
     roots
 }
 
-pub(crate) fn client_config(roots: RootCertStore, identity: Option<(Vec<u8>, Vec<u8>)>) -> Result<ClientConfig, Error> {
+/// The one that the application has installed, or else ring.
+pub(crate) fn provider() -> Arc<CryptoProvider> {
     // Fails if the application has chosen a provider, which then stands.
     #[allow(deprecated, reason = "ring needs no CMake, and an application can install another provider")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     #[allow(deprecated, reason = "it uses the provider that the application may have installed")]
-    let builder = ClientConfig::builder().with_root_certificates(roots);
+    Arc::clone(ClientConfig::builder().crypto_provider())
+}
+
+pub(crate) fn client_config(roots: RootCertStore, identity: Option<(Vec<u8>, Vec<u8>)>) -> Result<ClientConfig, Error> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(|error| Error::setting("redis", error))?.with_root_certificates(roots);
     let Some((chain, key)) = identity else { return Ok(builder.with_no_client_auth()) };
     let wrong = |problem: &str| Error::setting("client_certificate", problem);
     let chain: Vec<_> = CertificateDer::pem_slice_iter(&chain).collect::<Result<_, _>>().unwrap_or_default();

@@ -44,6 +44,9 @@ pub(crate) struct Tuning {
     /// Zero if loads read no replica.
     pub replica_lag: Duration,
     pub max_lag: Duration,
+    pub tenants_share_database: bool,
+    /// How long the first calls of a function wait for the follower to take up its `reads`.
+    pub first_wait: Duration,
     pub max_unlocked_loads: usize,
     pub local_capacity: u64,
     pub codec: Codec,
@@ -70,6 +73,8 @@ impl Default for Tuning {
             outage_ttl: Duration::from_secs(1),
             replica_lag: Duration::ZERO,
             max_lag: Duration::from_secs(5),
+            tenants_share_database: false,
+            first_wait: Duration::from_secs(1),
             max_unlocked_loads: 32,
             local_capacity: 64 << 20,
             codec: Codec::default(),

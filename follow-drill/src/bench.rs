@@ -1,6 +1,5 @@
 //! How soon the follower evicts, how much it can take, and what it saves.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -12,12 +11,11 @@ use testkit::process::Process;
 use testkit::topology::{Kind, Topology};
 use testkit::trace::zipf;
 use testkit::until;
-use tokio::task::JoinSet;
 
 use crate::children::start_follower;
 use crate::pool::Pool;
 
-const COMMITS: u32 = 20_000;
+const COMMITS: u32 = 10_000;
 const COMMITS_A_SECOND: u32 = 1000;
 const PGBENCH_SECONDS: &str = "20";
 const ARTICLES: usize = 2000;
@@ -29,6 +27,15 @@ const SCHEMA: &str = "
     ALTER TABLE users ADD PRIMARY KEY (id); ALTER TABLE articles ADD PRIMARY KEY (id);
     ALTER TABLE pgbench_history REPLICA IDENTITY FULL;
     CREATE PUBLICATION cacheable FOR ALL TABLES";
+
+/// 200 tables, of which the last 10 have 500 partitions each.
+const MANY_TABLES: &str = "
+    SELECT format('CREATE TABLE many_%s (a int, b int, c int, d int, e int, PRIMARY KEY (a, b, c, d, e)) %s', n,
+        CASE WHEN n >= 190 THEN 'PARTITION BY LIST (a)' END) FROM generate_series(0, 199) AS n \\gexec
+    SELECT format('CREATE TABLE many_%s_%s PARTITION OF many_%1$s FOR VALUES IN (%2$s)', n, part)
+        FROM generate_series(190, 199) AS n, generate_series(1, 500) AS part \\gexec
+    VACUUM ANALYZE; CHECKPOINT;";
+const REQUESTS_KEY: &str = "t:#board:{dependencies}";
 
 struct Bench {
     cache: Cache,
@@ -91,7 +98,14 @@ pub async fn run() -> anyhow::Result<()> {
     let bench = Arc::new(Bench { cache, pool: Pool::new(&postgres.url(), 8), queries: AtomicU64::new(0) });
     until("it is followed", async || !bench.balance(1).await.is_empty() && bench.cache.stats().hits > 0).await;
 
-    delay(&bench, &topology).await?;
+    postgres.script(MANY_TABLES);
+    for count in [10, 1000] {
+        follow_in_all(count, &bench, &topology).await?;
+        println!("with {count} dependencies:");
+        heartbeat(&postgres).await?;
+        delay(&bench, &topology).await?;
+    }
+    follow_in_all(10, &bench, &topology).await?;
     keeping_up(&bench, &postgres, &mut follower).await?;
     queries_saved(&bench).await?;
     memory(&bench, &postgres, &follower).await
@@ -103,33 +117,71 @@ fn pgbench(postgres: &Postgres, arguments: &[&str]) -> anyhow::Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// From the commit's return to the eviction's message. Each commit has an account of its own, whose id ends the tag.
-async fn delay(bench: &Arc<Bench>, topology: &Topology) -> anyhow::Result<()> {
+/// Asks for dependencies on the many tables, as other programs would, until there are `count` in all.
+async fn follow_in_all(count: usize, bench: &Bench, topology: &Topology) -> anyhow::Result<()> {
+    let (redis, own) = (&topology.servers[0], 4);
+    for number in 0..1000 - own {
+        let (table, column) = (number % 200, ["a", "b", "c", "d", "e"][number / 200]);
+        let name = format!(r#"{{"table":{{"name":"many_{table}"}},"columns":[["{column}","integer"]]}}"#);
+        let command = if number + own < count {
+            &["HSET", REQUESTS_KEY, &name, "0 other"][..]
+        } else {
+            &["HDEL", REQUESTS_KEY, &name]
+        };
+        redis.try_run::<()>(command)?;
+    }
+    redis.try_run::<()>(&["HSET", REQUESTS_KEY, "", &count.to_string()])?;
+    until("all are followed", async || redis.run::<String>("GET t:#follow:{0}").matches("hashed").count() == count)
+        .await;
+    // A new table is read once more.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    until("it has caught up", async || bench.cache.caught_up().await.is_ok()).await;
+    Ok(())
+}
+
+/// The time that the follower's processes in the database spend on a processor, with one heartbeat a second.
+async fn heartbeat(postgres: &Postgres) -> anyhow::Result<()> {
+    const BEATS: u32 = 20;
+    let processes = postgres.sql("SELECT pid FROM pg_stat_activity WHERE application_name = 'cacheable'");
+    let busy = || -> anyhow::Result<Duration> {
+        let of_process = |id| {
+            let text = std::fs::read_to_string(format!("/proc/{id}/schedstat"))?;
+            Ok(Duration::from_nanos(text.split(' ').next().unwrap_or_default().parse()?))
+        };
+        processes.lines().map(of_process).sum()
+    };
+    let before = busy()?;
+    tokio::time::sleep(Duration::from_secs(BEATS.into())).await;
+    println!("  a heartbeat costs the database {:.1?}", (busy()? - before) / BEATS);
+    Ok(())
+}
+
+/// From the commit's return to the eviction's message. Each commit changes a row of its own, so it has one message.
+async fn delay(bench: &Bench, topology: &Topology) -> anyhow::Result<()> {
     let mut connection = topology.servers[0].connect()?;
     let listener = std::thread::spawn(move || {
         let mut messages = connection.as_pubsub();
         messages.subscribe("t:#events:0")?;
-        let mut heard = HashMap::new();
+        let mut heard = Vec::new();
         while heard.len() < COMMITS as usize {
-            let text: String = messages.get_message()?.get_payload()?;
-            heard.extend(text.rsplit(':').next().and_then(|id| id.parse::<u32>().ok()).map(|id| (id, Instant::now())));
+            heard.extend(messages.get_message()?.get_payload_bytes().starts_with(b"t").then(Instant::now));
         }
         anyhow::Ok(heard)
     });
     until("it listens", async || topology.servers[0].run::<(String, u8)>("PUBSUB NUMSUB t:#events:0").1 == 3).await;
-    let (started, mut commits) = (Instant::now(), JoinSet::new());
+    let (started, mut committed) = (Instant::now(), Vec::new());
     for id in 1..=COMMITS {
         tokio::time::sleep_until((started + Duration::from_secs(id.into()) / COMMITS_A_SECOND).into()).await;
-        let (bench, update) = (Arc::clone(bench), format!("UPDATE pgbench_accounts SET abalance = 1 WHERE aid = {id}"));
-        commits.spawn(async move { bench.pool.rows(&update).await.map(|_| (id, Instant::now())) });
+        bench.pool.rows(&format!("UPDATE pgbench_accounts SET abalance = 1 WHERE aid = {id}")).await?;
+        committed.push(Instant::now());
     }
-    let committed = commits.join_all().await.into_iter().collect::<Result<Vec<_>, _>>()?;
     let rate = f64::from(COMMITS) / started.elapsed().as_secs_f64();
     let heard = listener.join().ok().context("the listener panicked")??;
-    let mut delays: Vec<Duration> = committed.iter().map(|(id, at)| heard[id].saturating_duration_since(*at)).collect();
+    let mut delays: Vec<Duration> =
+        heard.iter().zip(committed).map(|(heard, at)| heard.saturating_duration_since(at)).collect();
     delays.sort_unstable();
     let [median, p99, worst] = [delays.len() / 2, delays.len() * 99 / 100, delays.len() - 1].map(|rank| delays[rank]);
-    println!("commit to eviction at {rate:.0} commits/s: median {median:.1?}, p99 {p99:.1?}, worst {worst:.1?}");
+    println!("  commit to eviction at {rate:.0} commits/s: median {median:.1?}, p99 {p99:.1?}, worst {worst:.1?}");
 
     let mut waits = Vec::new();
     for _ in 0..200 {
@@ -138,7 +190,7 @@ async fn delay(bench: &Arc<Bench>, topology: &Topology) -> anyhow::Result<()> {
         waits.push(started.elapsed());
     }
     waits.sort_unstable();
-    println!("caught_up: median {:.1?}, p99 {:.1?}", waits[100], waits[197]);
+    println!("  caught_up: median {:.1?}, p99 {:.1?}", waits[100], waits[197]);
     Ok(())
 }
 

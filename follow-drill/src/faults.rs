@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use cacheable_runtime::{Cache, Stats};
+use cacheable_runtime::Stats;
 use serde_json::Value;
 use testkit::postgres::{FOLLOWABLE, Postgres};
 use testkit::process::Process;
@@ -14,7 +14,7 @@ use tokio::runtime::Runtime;
 
 use crate::children;
 use crate::pool::Pool;
-use crate::readers::{BOUND, MAX_LAG, Reader, Tally, schema};
+use crate::readers::{ARCHIVED_ROWS, BOUND, MAX_LAG, ROWS, Reader, Tally, policy_showing, schema, view_showing};
 
 const CACHES: u64 = 2;
 const TASKS: u64 = 32;
@@ -30,9 +30,15 @@ pub enum Fault {
     KillPostgres,
     DropSlot,
     FreezeFollower,
+    /// Each row of another followed table is updated, in batches of one size.
+    Backfill,
+    /// It writes, and stays open through a change of leader and DDL on its table.
+    LongTransaction,
+    ReplaceView,
+    ReplacePolicyFunction,
 }
 
-pub const ALL: [Fault; 7] = [
+pub const ALL: [Fault; 11] = [
     Fault::HoldStandby,
     Fault::KillWriter,
     Fault::KillFollower,
@@ -40,13 +46,22 @@ pub const ALL: [Fault; 7] = [
     Fault::KillPostgres,
     Fault::DropSlot,
     Fault::FreezeFollower,
+    Fault::Backfill,
+    Fault::LongTransaction,
+    Fault::ReplaceView,
+    Fault::ReplacePolicyFunction,
 ];
 
 pub struct Stage<'a> {
     pub tally: Arc<Tally>,
     writers: Vec<Process>,
     followers: Vec<Process>,
-    caches: Vec<Cache>,
+    /// Reads and loads, in the quiet time before each backfill and during it.
+    pub quiet: [u64; 2],
+    pub backfilling: [u64; 2],
+    backfills: i64,
+    last_shown: u32,
+    readers: Vec<Arc<Reader>>,
     standby: Postgres,
     primary: Postgres,
     topology: Topology,
@@ -67,11 +82,11 @@ impl<'a> Stage<'a> {
         settings["redis_timeout"] = humanly(Duration::from_millis(250));
         settings["max_lag"] = humanly(MAX_LAG);
 
-        let (tally, mut caches) = (Arc::<Tally>::default(), Vec::new());
+        let (tally, mut readers) = (Arc::<Tally>::default(), Vec::new());
         for number in 0..CACHES {
             let cache = runtime.block_on(builder(settings.clone()).build())?;
-            caches.push(cache.clone());
             let reader = Arc::new(Reader { cache, pool: Pool::new(&primary.url(), 4), tally: Arc::clone(&tally) });
+            readers.push(Arc::clone(&reader));
             for task in 0..TASKS {
                 runtime.spawn(Arc::clone(&reader).read_for_ever((seed * CACHES + number) * TASKS + task));
             }
@@ -86,7 +101,11 @@ impl<'a> Stage<'a> {
             tally,
             writers: Vec::new(),
             followers,
-            caches,
+            quiet: [0; 2],
+            backfilling: [0; 2],
+            backfills: 0,
+            last_shown: 0,
+            readers,
             standby,
             primary,
             topology,
@@ -153,9 +172,61 @@ impl<'a> Stage<'a> {
                 sleep(span * 4);
                 self.followers[leader].thaw();
             }
+            Fault::Backfill => self.backfill(),
+            Fault::LongTransaction => self.long_transaction(span),
+            Fault::ReplaceView | Fault::ReplacePolicyFunction => {
+                self.last_shown += 1;
+                let showing = if matches!(fault, Fault::ReplaceView) { view_showing } else { policy_showing };
+                self.primary.sql(&showing(self.last_shown));
+                // Before the next fault can evict it for another reason.
+                sleep(BOUND);
+            }
         }
         self.wait_until_recovered();
         sleep(Duration::from_millis(self.random.u64(1000..2000)));
+    }
+
+    fn backfill(&mut self) {
+        let samples: Vec<i64> = (0..50).map(|_| self.random.i64(1..=ARCHIVED_ROWS)).collect();
+        let read_samples = |least: i64| {
+            for (reader, &id) in self.readers.iter().flat_map(|reader| samples.iter().map(move |id| (reader, id))) {
+                let version = wait_for("the database", || self.runtime.block_on(reader.archived(id)).ok());
+                reader.judge(version, least, || format!("after a backfill: archived row {id}"));
+            }
+        };
+        read_samples(0);
+        // The cache refills after the last fault.
+        sleep(BOUND);
+        let before_quiet = self.tally.reads_and_loads();
+        sleep(BOUND);
+        let before = self.tally.reads_and_loads();
+        let size = [5000, 100, 1000, 20_000][self.backfills as usize % 4];
+        let batch =
+            |start| format!("UPDATE archive SET version = version + 1 WHERE id > {start} AND id <= {start} + {size};");
+        let errors = self.primary.script(&(0..ARCHIVED_ROWS).step_by(size).map(batch).collect::<String>());
+        assert_eq!(errors, "");
+        self.wait_until_recovered();
+        let after = self.tally.reads_and_loads();
+        read_samples(self.backfills + 1);
+        self.backfills += 1;
+        for count in 0..2 {
+            self.quiet[count] += before[count] - before_quiet[count];
+            self.backfilling[count] += after[count] - before[count];
+        }
+    }
+
+    fn long_transaction(&mut self, span: Duration) {
+        let writer = Pool::new(&self.primary.url(), 1);
+        let run = |statement: &str| drop(self.runtime.block_on(writer.rows(statement)).expect("a database that runs"));
+        run("BEGIN");
+        run(&format!("UPDATE items SET version = version + 1 WHERE id = {}", self.random.i64(0..ROWS)));
+        run("UPDATE links SET item = item");
+        // This gives the table a new token, and takes no lock on it.
+        self.primary
+            .sql(&format!("CREATE OR REPLACE VIEW of_items AS SELECT {} AS n FROM items", self.random.i32(0..)));
+        self.followers = (0..2).map(|_| children::start_follower(&self.settings, &self.primary.url())).collect();
+        sleep(BOUND + span);
+        run("COMMIT");
     }
 
     /// The writes of the last `lost` are gone afterwards.
@@ -182,8 +253,8 @@ impl<'a> Stage<'a> {
     }
 
     fn wait_until_recovered(&self) {
-        for cache in &self.caches {
-            wait_for("the follower to catch up", || self.runtime.block_on(cache.caught_up()).ok());
+        for reader in &self.readers {
+            wait_for("the follower to catch up", || self.runtime.block_on(reader.cache.caught_up()).ok());
         }
     }
 

@@ -21,7 +21,7 @@ struct Plan {
     #[arg(long, value_enum, default_value = "single")]
     topology: Kind,
     /// How many faults to stage, going through each kind in turn.
-    #[arg(long, default_value_t = 35)]
+    #[arg(long, default_value_t = 33)]
     faults: usize,
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -58,6 +58,8 @@ fn drill(plan: &Plan, runtime: &Runtime) -> anyhow::Result<ExitCode> {
         stage.strike(*fault);
         eprintln!("{fault:?}: {} violations", stage.tally.violations.load(Relaxed) - before);
     }
+    let share_of_hits = |[reads, loads]: [u64; 2]| 1.0 - loads as f64 / reads.max(1) as f64;
+    let (quiet, backfilling) = (share_of_hits(stage.quiet), share_of_hits(stage.backfilling));
     let tally = stage.finish();
     tally.examples.lock().iter().for_each(|example| println!("violation: {example}"));
     let [reads, loads, failed, barriers, violations] =
@@ -65,6 +67,11 @@ fn drill(plan: &Plan, runtime: &Runtime) -> anyhow::Result<ExitCode> {
             .map(|count| count.load(Relaxed));
     println!("reads: {reads}\nloads: {loads}\nreads that failed with the database: {failed}");
     println!("row updates: {}\nchecks after caught_up: {barriers}", tally.row_updates());
+    println!(
+        "hits of other tables: {:.1}% before the backfills, {:.1}% during them",
+        quiet * 100.0,
+        backfilling * 100.0
+    );
     println!("faults: {}\nviolations: {violations}", plan.faults);
-    Ok(if violations == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if violations == 0 && backfilling >= 0.95 * quiet { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -18,8 +18,9 @@ pub const MAX_LAG: Duration = Duration::from_secs(2);
 pub const BOUND: Duration = MAX_LAG.saturating_add(Duration::from_secs(1));
 const WITNESS_INTERVAL: Duration = Duration::from_millis(50);
 const KINDS: u8 = 4;
+pub const ARCHIVED_ROWS: i64 = 200_000;
 
-/// Link `n` points to item `n`.
+/// Link `n` points to item `n`. The two views each show a number that only DDL raises, the second through a policy.
 pub fn schema() -> String {
     format!(
         "CREATE TABLE items (id int8 PRIMARY KEY, family int8 NOT NULL, version int8 NOT NULL);
@@ -28,8 +29,24 @@ pub fn schema() -> String {
          CREATE TABLE links (id int8 PRIMARY KEY, item int8);
          INSERT INTO items SELECT n, n % {GROUPS}, 0 FROM generate_series(0, {ROWS} - 1) AS n;
          INSERT INTO links SELECT id, id FROM items;
-         CREATE PUBLICATION cacheable FOR TABLE items, links"
+         CREATE TABLE archive AS SELECT generate_series(1, {ARCHIVED_ROWS})::int8 AS id, 0::int8 AS version;
+         ALTER TABLE archive ADD PRIMARY KEY (id);
+         CREATE TABLE steps AS SELECT generate_series(0, 999)::int8 AS n;
+         {};
+         ALTER TABLE steps ENABLE ROW LEVEL SECURITY; CREATE POLICY shown ON steps USING (n <= (SELECT last_step()));
+         CREATE ROLE guest; GRANT SELECT ON steps TO guest;
+         CREATE VIEW by_policy AS SELECT max(n) FROM steps; ALTER VIEW by_policy OWNER TO guest;
+         CREATE PUBLICATION cacheable FOR TABLE items, links, archive, steps",
+        [view_showing(0), policy_showing(0)].join(";")
     )
+}
+
+pub fn view_showing(number: u32) -> String {
+    format!("CREATE OR REPLACE VIEW by_view AS SELECT {number}::int8 AS n FROM steps LIMIT 1")
+}
+
+pub fn policy_showing(number: u32) -> String {
+    format!("CREATE OR REPLACE FUNCTION last_step() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN {number}; END'")
 }
 
 #[derive(Default)]
@@ -40,13 +57,17 @@ pub struct Tally {
     pub barriers: AtomicU64,
     pub violations: AtomicU64,
     pub examples: Mutex<Vec<String>>,
-    /// By id: the version that the database showed longer ago than the bound.
+    /// By id, and then for each view: the version that the database showed longer ago than the bound.
     least: RwLock<Arc<Vec<i64>>>,
 }
 
 impl Tally {
     pub fn row_updates(&self) -> i64 {
-        self.least.read().iter().sum()
+        self.least.read().iter().take(ROWS as usize).sum()
+    }
+
+    pub fn reads_and_loads(&self) -> [u64; 2] {
+        [&self.reads, &self.loads].map(|count| count.load(Relaxed))
     }
 }
 
@@ -81,6 +102,17 @@ impl Reader {
         ))
     }
 
+    #[cacheable(key = "view:<view>", reads = [steps], cache = self.cache)]
+    async fn view(&self, view: &str) -> Result<i64, Error> {
+        self.select(&format!("TABLE {view}")).await
+    }
+
+    /// The tally leaves it out, so that the share of hits is that of the other tables.
+    #[cacheable(key = "archived:<id>", reads = [archive(id = id)], cache = self.cache)]
+    pub async fn archived(&self, id: i64) -> Result<i64, Error> {
+        Ok(self.pool.numbers(&format!("SELECT version FROM archive WHERE id = {id}")).await?[0])
+    }
+
     async fn select(&self, query: &str) -> Result<i64, Error> {
         self.tally.loads.fetch_add(1, Relaxed);
         Ok(self.pool.numbers(query).await?[0])
@@ -89,23 +121,34 @@ impl Reader {
     async fn check(&self, kind: u8, id: i64, versions: &[i64], promise: &str) {
         let family = id % GROUPS;
         let (answer, least) = match kind {
+            _ if id >= ROWS => {
+                (self.view(if id == ROWS { "by_view" } else { "by_policy" }).await, versions[id as usize])
+            }
             0 => (self.item(id).await, versions[id as usize]),
             1 => (self.copy(id).await, versions[id as usize]),
             2 => (self.link(id).await.map(|(_, version)| version), versions[id as usize]),
-            _ => (self.family(family).await, versions[family as usize..].iter().step_by(GROUPS as usize).sum()),
+            _ => (
+                self.family(family).await,
+                versions[family as usize..ROWS as usize].iter().step_by(GROUPS as usize).sum(),
+            ),
         };
         let Ok(version) = answer else {
             self.tally.failed_reads.fetch_add(1, Relaxed);
             return sleep(WITNESS_INTERVAL).await;
         };
         self.tally.reads.fetch_add(1, Relaxed);
+        self.judge(version, least, || format!("{promise}: read {kind} of {id}"));
+    }
+
+    pub fn judge(&self, version: i64, least: i64, read: impl FnOnce() -> String) {
         if version < least && self.tally.violations.fetch_add(1, Relaxed) < 10 {
-            self.tally.examples.lock().push(format!("{promise}: read {kind} of {id} gave {version}, and not {least}"));
+            self.tally.examples.lock().push(format!("{} gave {version}, and not {least}", read()));
         }
     }
 
     async fn versions(&self) -> Option<Arc<Vec<i64>>> {
-        self.pool.numbers("SELECT version FROM items ORDER BY id").await.ok().map(Arc::new)
+        let query = "(SELECT version FROM items ORDER BY id) UNION ALL TABLE by_view UNION ALL TABLE by_policy";
+        self.pool.numbers(query).await.ok().map(Arc::new)
     }
 
     pub async fn read_for_ever(self: Arc<Self>, seed: u64) {
@@ -113,20 +156,19 @@ impl Reader {
         loop {
             let least = Arc::clone(&self.tally.least.read());
             if !least.is_empty() {
-                self.check(random.u8(..KINDS), random.i64(0..ROWS), &least, "past the bound").await;
+                self.check(random.u8(..KINDS), random.i64(0..ROWS + 2), &least, "past the bound").await;
             }
             sleep(Duration::from_millis(1)).await;
         }
     }
 
-    /// After `caught_up`, there is no time to pass.
+    /// After `caught_up`, there is no time to pass, even if it has failed. It does not cover DDL.
     pub async fn catch_up_for_ever(self: Arc<Self>) {
         let mut earlier: Arc<Vec<i64>> = Arc::default();
         loop {
-            if let Some(versions) = self.versions().await
-                && self.cache.caught_up().await.is_ok()
-            {
-                for (id, _) in (0..).zip(versions.iter().zip(&*earlier)).filter(|(_, (new, old))| new != old) {
+            if let Some(versions) = self.versions().await {
+                let _ = self.cache.caught_up().await;
+                for (id, _) in (0..ROWS).zip(versions.iter().zip(&*earlier)).filter(|(_, (new, old))| new != old) {
                     self.check(fastrand::u8(..KINDS), id, &versions, "after caught_up").await;
                     self.tally.barriers.fetch_add(1, Relaxed);
                 }

@@ -56,8 +56,13 @@ impl Postgres {
     }
 
     fn command(&self, name: &str, arguments: &str) -> Command {
-        let mut command = Command::new(self.programs.join(name));
-        command.args(arguments.split(' ')).current_dir(self.folder.path()).env("LC_ALL", "C").stdout(Stdio::null());
+        let mut command = self.as_owner(Command::new(self.programs.join(name)));
+        command.args(arguments.split(' '));
+        command
+    }
+
+    fn as_owner(&self, mut command: Command) -> Command {
+        command.current_dir(self.folder.path()).env("LC_ALL", "C").stdout(Stdio::null());
         if rustix::process::getuid().is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }
@@ -132,6 +137,33 @@ impl Postgres {
         let output =
             self.client("psql").arg("-Xqf").arg(self.folder.path().join("data/script.sql")).output().expect("psql");
         String::from_utf8_lossy(&output.stderr).into_owned()
+    }
+
+    /// Gives PgBouncer in front of this server, with its URL.
+    pub fn pooler(&self) -> (Process, String) {
+        let port = Port::free();
+        let settings = format!(
+            "[databases]\n* = host=127.0.0.1 port={} user=test\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {}\n\
+             unix_socket_dir =\nauth_type = any\npool_mode = transaction",
+            self.port.number, port.number
+        );
+        self.write_file("pooler.ini", &settings);
+        let debian = "/usr/sbin/pgbouncer";
+        let mut command = self.as_owner(Command::new(if Path::new(debian).exists() { debian } else { "pgbouncer" }));
+        let process = Process::spawn(command.args(["--quiet", "data/pooler.ini"]));
+        wait_for("PgBouncer to start", || std::net::TcpStream::connect(("127.0.0.1", port.number)).ok());
+        (process, format!("postgres://test@127.0.0.1:{}/postgres", port.number))
+    }
+
+    /// Whether `pg_upgrade` would take this server, which has stopped.
+    pub fn can_be_upgraded(&self) -> bool {
+        self.run_program("initdb", "-D newer -U test -A trust -E UTF8 --no-sync");
+        let options = format!("--check -U test -d data -D newer -p {0} -P {0}", self.port.number);
+        let mut command = self.command("pg_upgrade", &options);
+        command.arg("-b").arg(&self.programs).args(["-O", "-c wal_level=logical", "-o", "-c wal_level=logical"]);
+        let succeeded = Process::spawn(&mut command).succeeded();
+        std::fs::remove_dir_all(self.folder.path().join("newer")).expect("our own folder");
+        succeeded
     }
 
     /// Writes a file in the data folder that only the server can read.

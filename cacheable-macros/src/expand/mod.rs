@@ -6,6 +6,7 @@ mod read;
 mod reads;
 mod rules;
 mod transaction;
+mod uncalled;
 mod write;
 
 #[cfg(test)]
@@ -84,16 +85,17 @@ impl Expansion<'_> {
         hygienic!(let __shape = #private::probe::<#output>().shape();)
     }
 
-    /// Binds `__site`, the function's identity.
+    /// Binds `__site`, the function's identity, and with `reads` also `__declaration`.
     fn site(&self) -> TokenStream {
         let private = self.private(Span::call_site());
         let max_loads = self.options.max_loads.map(|limit| quote!(.max_loads(#limit)));
-        hygienic! {
-            let __site = {
-                static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads;
-                &SITE
-            };
+        let site =
+            hygienic!(static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads;);
+        if self.options.reads.is_empty() {
+            return hygienic!(let __site = { #site &SITE };);
         }
+        let declaration = self.declaration();
+        hygienic!(let (__site, __declaration) = { #site #declaration (&SITE, &DECLARATION) };)
     }
 
     /// Binds `__site`, and `__policy`, the function's options.

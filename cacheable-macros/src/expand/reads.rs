@@ -20,22 +20,38 @@ impl Expansion<'_> {
         let (private, cache) = (self.private(Span::call_site()), self.cache());
         // Its own statement, so that a cache that the first `let` borrows from a temporary lives on.
         let modifiers = Some(self.target_modifiers()).filter(|modifiers| !modifiers.is_empty()).into_iter();
-        let reads = self.options.reads.iter().map(|read| self.describe(read));
-        let count = self.options.reads.len();
-        let kinds = self.options.reads.iter().flat_map(|read| &read.conditions).map(|condition| self.kind(condition));
+        let types = self.conditions().map(|condition| self.kind(condition, TokenStream::new()));
         let filter_check = self.filter_check();
         hygienic! {
             #filter_check
             let __target = #cache;
             #(let __target = __target #modifiers;)*
-            let __reads = {
-                static READS: [#private::Read; #count] = [#(#reads),*];
-                &READS
-            };
-            let __kinds = [#(#kinds),*];
-            let __reads = #private::Reads::of(__target, __site, __reads, &__kinds).await;
+            let __types = [#(#types),*];
+            let __reads = #private::Reads::of(__target, __declaration, &__types).await;
             let __policy = &__reads.policy(__policy);
         }
+    }
+
+    /// Defines `DECLARATION`, and adds it to the program's list.
+    pub(super) fn declaration(&self) -> TokenStream {
+        let private = self.private(Span::call_site());
+        let reads = self.options.reads.iter().map(|read| self.describe(read));
+        let types = self.conditions().map(|condition| match self.stand_ins(condition) {
+            Some(stand_ins) => {
+                let kind = self.kind(condition, stand_ins);
+                quote!(::core::option::Option::Some(#kind))
+            }
+            None => quote!(::core::option::Option::None),
+        });
+        hygienic! {
+            static DECLARATION: #private::Declaration =
+                #private::Declaration { site: &SITE, reads: &[#(#reads),*], types: || ::std::vec![#(#types),*] };
+            #private::inventory::submit!(&DECLARATION);
+        }
+    }
+
+    fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.options.reads.iter().flat_map(|read| &read.conditions)
     }
 
     fn describe(&self, read: &Read) -> TokenStream {
@@ -46,9 +62,10 @@ impl Expansion<'_> {
         let filter = self.options.filter.as_ref().filter(|filter| self.holds_members(read, filter));
         let (schema, filter) = (optional(read.schema.clone()), optional(filter.map(|filter| filter.name.value())));
         let (private, table, is_from_result) = (self.private(read.span), &read.table, self.is_from_result(read));
-        let columns = read.conditions.iter().map(|condition| &condition.column);
+        let (selected, columns) = (&read.selected, read.conditions.iter().map(|condition| &condition.column));
         quote!(#private::Read {
-            schema: #schema, table: #table, columns: &[#(#columns),*], filter: #filter, is_from_result: #is_from_result
+            schema: #schema, table: #table, selected: &[#(#selected),*], columns: &[#(#columns),*], filter: #filter,
+            is_from_result: #is_from_result
         })
     }
 
@@ -70,7 +87,7 @@ impl Expansion<'_> {
     }
 
     /// Only the value's type can tell, and a result or a batch's id has no value yet.
-    fn kind(&self, condition: &Condition) -> TokenStream {
+    fn kind(&self, condition: &Condition, stand_ins: TokenStream) -> TokenStream {
         let span = at(condition.value.span());
         let private = self.private(span);
         let each = self.options.each.as_ref();
@@ -87,11 +104,11 @@ impl Expansion<'_> {
             }
             false => operand(&condition.value),
         };
-        quote_spanned!(span=> #private::kind(|| { #item #result #private::kind_of(&#value) }))
+        quote_spanned!(span=> #private::kind(|| { #stand_ins #item #result #private::kind_of(&#value) }))
     }
 
     /// The user's own `result`, which has its own hygiene.
-    fn result_in(&self, condition: &Condition) -> Option<syn::Ident> {
+    pub(super) fn result_in(&self, condition: &Condition) -> Option<syn::Ident> {
         tokens::find(&condition.value, "result").filter(|_| self.function.argument("result").is_none())
     }
 
@@ -106,24 +123,29 @@ impl Expansion<'_> {
         }
         let reads = self.options.reads.iter().enumerate().filter(|(_, read)| !self.is_from_result(read));
         let pushes: TokenStream = reads
-            .map(|(index, read)| self.push_tags(read, &hygienic!(__reads.token(#index)), |_, write| write))
+            .map(|(index, read)| self.push_tags(read, &hygienic!(__reads.item(#index)), |_, write| write))
             .collect();
         let mutable = (!pushes.is_empty()).then(|| quote!(mut));
         hygienic!({ let #mutable __tags = __reads.tags(&#declared); #pushes __tags })
     }
 
-    /// Statements that push to `__tags` those of the rows that `__result` names.
+    /// Statements that push to `__tags` those of the rows that `__result` names, or of whole tables if it is `None`.
     pub(super) fn row_tags_of_result(&self, before: &mut Fragments) -> TokenStream {
         let private = self.private(Span::call_site());
         let mut statements = TokenStream::new();
         for (index, read) in self.options.reads.iter().enumerate().filter(|(_, read)| self.is_from_result(read)) {
             let token = tokens::numbered("__token", index);
-            before.statements.extend(hygienic!(let #token = __reads.token(#index);));
+            before.statements.extend(hygienic!(let #token = __reads.item(#index);));
             let result = read.conditions.iter().find_map(|condition| self.result_in(condition));
             let pushes = self.push_tags(read, &token.to_token_stream(), |condition, write| {
                 if self.result_in(condition).is_some() { write } else { before.add(&private, &write) }
             });
-            statements.extend(hygienic!({ let #result = __result; #pushes }));
+            statements.extend(hygienic! {
+                match __result {
+                    ::core::option::Option::Some(#result) => { #pushes }
+                    ::core::option::Option::None => __tags.push(#token.tag_of_absence()),
+                }
+            });
         }
         statements
     }
@@ -146,7 +168,11 @@ impl Expansion<'_> {
             loops.extend(condition.is_list.then(|| (item, items(&condition.value))));
         }
         let mutable = (!writes.is_empty()).then(|| quote!(mut));
-        let push = hygienic!({ let #mutable __key = #private::row(#token); #writes __tags.push(__key.finish()); });
+        let push = hygienic!({
+            let #mutable __key = #private::KeyBuilder::for_read();
+            #writes
+            __tags.push(#token.tag(&__key));
+        });
         loops.into_iter().rfold(push, |body, (item, items)| hygienic!(for #item in #items { #body }))
     }
 }

@@ -23,6 +23,8 @@ impl Expansion<'_> {
             let templates = self.options.tags.iter().filter(|tag| self.uses_result(tag));
             let tags: TokenStream =
                 templates.map(|tag| self.keys.each_from_result(tag, &mut fragments, &hygienic!(__tags.push))).collect();
+            let tags = (!tags.is_empty())
+                .then(|| hygienic!(if let ::core::option::Option::Some(__result) = __result { #tags }));
             let rows = self.row_tags_of_result(&mut fragments);
             calls.extend(hygienic!(.result_tags(move |__result, __tags| { #tags #rows })));
         }

@@ -6,9 +6,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::key::{Direct, Key, KeyBuilder};
+use crate::key::{Direct, KeyBuilder};
 
-const ROW_MARK: &str = "%row:";
+/// No value's own text has it, since that is escaped.
+pub(super) const NONE: &str = "%none";
+/// Stands for any date outside the years 1 to 9999, which each side writes in its own way.
+#[cfg(any(feature = "chrono", feature = "postgres", feature = "time"))]
+pub(super) const FAR_DATE: &str = "far";
 
 /// The types of column that a Rust type can be compared with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -18,23 +22,40 @@ pub enum Kind {
     Text,
     Boolean,
     Uuid,
+    Date,
+}
+
+/// The Rust type of a value in `reads`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ValueType {
+    pub(crate) kind: Kind,
+    pub(crate) is_optional: bool,
 }
 
 /// A [`Kind`] as a type, which a closure can return without being called.
 pub struct KindOf<const KIND: u8>;
+pub struct Optional<K>(K);
 
 pub trait HasKind {
-    const KIND: Kind;
+    const TYPE: ValueType;
 }
 
 impl<const KIND: u8> HasKind for KindOf<KIND> {
-    const KIND: Kind = [Kind::Integer, Kind::Text, Kind::Boolean, Kind::Uuid][KIND as usize];
+    const TYPE: ValueType = ValueType {
+        kind: [Kind::Integer, Kind::Text, Kind::Boolean, Kind::Uuid, Kind::Date][KIND as usize],
+        is_optional: false,
+    };
+}
+
+impl<K: HasKind> HasKind for Optional<K> {
+    const TYPE: ValueType = ValueType { is_optional: true, ..K::TYPE };
 }
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be compared safely with a column",
-    label = "`reads` takes an integer, a string, a `bool`, a `Uuid`, or an `Option` of one",
-    note = "for a newtype, name its field, as in `id.0`; for a list, write `id in ids`; or else read the bare table"
+    label = "`reads` takes an integer, a string, a `bool`, a `Uuid`, a date, or an `Option` of one",
+    note = "for a newtype, name its field, as in `id.0`; for a list, write `id in ids`",
+    note = "a date needs the feature `chrono` or `time`; for a time or any other type, list the table with no columns"
 )]
 pub trait Column {
     type Kind: HasKind;
@@ -85,14 +106,39 @@ impl Column for uuid::Uuid {
     }
 }
 
+#[cfg(feature = "chrono")]
+#[diagnostic::do_not_recommend]
+impl Column for chrono::NaiveDate {
+    type Kind = KindOf<{ Kind::Date as u8 }>;
+
+    fn write(&self, tag: &mut KeyBuilder) {
+        write_date(tag, chrono::Datelike::year(self), self);
+    }
+}
+
+#[cfg(feature = "time")]
+#[diagnostic::do_not_recommend]
+impl Column for time::Date {
+    type Kind = KindOf<{ Kind::Date as u8 }>;
+
+    fn write(&self, tag: &mut KeyBuilder) {
+        write_date(tag, self.year(), self);
+    }
+}
+
+#[cfg(any(feature = "chrono", feature = "time"))]
+fn write_date(tag: &mut KeyBuilder, year: i32, iso_date: &dyn std::fmt::Display) {
+    if (1..=9999).contains(&year) { tag.literal(&iso_date.to_string()) } else { tag.literal(FAR_DATE) }
+}
+
 #[diagnostic::do_not_recommend]
 impl<T: Column> Column for Option<T> {
-    type Kind = T::Kind;
+    type Kind = Optional<T::Kind>;
 
     fn write(&self, tag: &mut KeyBuilder) {
         match self {
             Some(value) => value.write(tag),
-            None => tag.literal("%none"),
+            None => tag.literal(NONE),
         }
     }
 }
@@ -111,36 +157,15 @@ macro_rules! pointers {
 }
 pointers!([T: Column + ?Sized] &T => T, [] String => str, [] Box<str> => str, [] Arc<str> => str, [] Cow<'_, str> => str);
 
-/// Begins the tag of a dependency's rows.
-pub fn row(token: u64) -> KeyBuilder {
-    let mut tag = KeyBuilder::for_read();
-    tag.literal(ROW_MARK);
-    token.write_to(&mut tag);
-    tag
-}
-
 /// Adds the next column's value.
 pub fn column<V: Column + ?Sized>(tag: &mut KeyBuilder, value: &V) {
     tag.literal(":");
     value.write(tag);
 }
 
-/// The same tag, from the text that PostgreSQL sends.
-#[cfg(feature = "postgres")]
-pub(crate) fn tag_of_row(token: u64, values: &[Option<String>]) -> Key {
-    let mut tag = row(token);
-    values.iter().for_each(|value| column(&mut tag, value));
-    tag.finish()
-}
-
-/// A row is the same in every namespace.
-pub(crate) fn is_row_tag(tag: &Key) -> bool {
-    tag.as_bytes().starts_with(ROW_MARK.as_bytes())
-}
-
 /// The kind of an expression that may have no value yet, such as one of the result. The closure is never called.
-pub fn kind<K: HasKind>(_: impl FnOnce() -> Option<K>) -> Kind {
-    K::KIND
+pub fn kind<K: HasKind>(_: impl FnOnce() -> Option<K>) -> ValueType {
+    K::TYPE
 }
 
 /// What such a closure ends with.
@@ -150,5 +175,10 @@ pub fn kind_of<V: Column + ?Sized>(_: &V) -> Option<V::Kind> {
 
 /// Gives such a closure an item's type.
 pub fn item<List: IntoIterator>(_: List) -> Option<List::Item> {
+    None
+}
+
+/// Gives such a closure an argument's type.
+pub fn no_argument<T>() -> Option<T> {
     None
 }

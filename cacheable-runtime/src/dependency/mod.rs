@@ -5,23 +5,40 @@
 
 mod column;
 mod record;
+mod row_tag;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::column::is_row_tag;
-#[cfg(feature = "postgres")]
-pub(crate) use self::column::tag_of_row;
-pub use self::column::{Kind, column, item, kind, kind_of, row};
+pub(crate) use self::column::Kind;
+pub use self::column::{ValueType, column, item, kind, kind_of, no_argument};
 #[cfg_attr(not(feature = "postgres"), allow(unused_imports))]
-pub(crate) use self::record::{Answer, Record, State};
+pub(crate) use self::record::{Answer, Answers, Reading, Record, State};
+pub use self::row_tag::ItemTokens;
+#[cfg(feature = "postgres")]
+pub(crate) use self::row_tag::tag_of_row;
+pub(crate) use self::row_tag::{is_row_tag, table_tag, tokens_in};
+use crate::metrics::Site;
+
+/// A function with `reads`. The program has a list of all of them, called or not.
+#[doc(hidden)]
+pub struct Declaration {
+    pub site: &'static Site,
+    pub reads: &'static [Read],
+    /// Those of all the columns, in order. `None` for one that only a call can tell.
+    pub types: fn() -> Vec<Option<ValueType>>,
+}
+
+inventory::collect!(&'static Declaration);
 
 /// One item of `reads`, as generated code has it.
 #[doc(hidden)]
 pub struct Read {
     pub schema: Option<&'static str>,
     pub table: &'static str,
+    /// The columns in brackets, if it has any.
+    pub selected: &'static [&'static str],
     pub columns: &'static [&'static str],
     /// The function's filter, if the one column holds its members.
     pub filter: Option<&'static str>,
@@ -40,8 +57,11 @@ pub(crate) struct TableName {
 pub(crate) struct Dependency {
     pub table: TableName,
     pub columns: Vec<(String, Kind)>,
-    /// New values of the column are admitted to it.
+    /// New values of the column are admitted to it. Such a dependency has no tags.
     pub filter: Option<FollowedFilter>,
+    /// If there are any, an update counts only if it changes one of these or of `columns`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub selected: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +73,15 @@ pub(crate) struct FollowedFilter {
 impl Read {
     pub(crate) fn table_name(&self) -> TableName {
         TableName { schema: self.schema.map(str::to_owned), name: self.table.to_owned() }
+    }
+
+    /// `kinds` are those of its columns.
+    pub(crate) fn dependency(&self, kinds: impl IntoIterator<Item = Kind>) -> Dependency {
+        let mut selected: Vec<String> = self.selected.iter().map(|&name| name.to_owned()).collect();
+        selected.sort_unstable();
+        selected.dedup();
+        let columns = self.columns.iter().map(|&name| name.to_owned()).zip(kinds).collect();
+        Dependency { table: self.table_name(), columns, filter: None, selected }
     }
 }
 
@@ -78,10 +107,10 @@ impl fmt::Display for TableName {
 impl fmt::Display for Dependency {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let columns: Vec<&str> = self.columns.iter().map(|(name, _)| name.as_str()).collect();
-        if columns.is_empty() {
-            self.table.fmt(formatter)
-        } else {
-            write!(formatter, "{}({})", self.table, columns.join(", "))
+        self.table.fmt(formatter)?;
+        if !self.selected.is_empty() {
+            write!(formatter, "[{}]", self.selected.join(", "))?;
         }
+        if columns.is_empty() { Ok(()) } else { write!(formatter, "({})", columns.join(", ")) }
     }
 }

@@ -1,4 +1,4 @@
-//! For `caught_up`: committing a message, whose position is after every commit so far. Callers that wait share one.
+//! For `caught_up`: committing a message, which the stream has after every commit so far. Callers that wait share one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,8 +24,8 @@ pub(super) fn start(source: Arc<Source>, tasks: &Tasks) -> mpsc::Sender<BarrierR
             match timeout(IDLE_TIMEOUT, requests.recv_many(&mut waiting, QUEUE_CAPACITY)).await {
                 Ok(0) => return,
                 Ok(_) => {
-                    let position = emit(&source, &mut connection).await.map_err(|problem| problem.to_string());
-                    waiting.drain(..).for_each(|request| drop(request.send(position.clone())));
+                    let barrier = emit(&source, &mut connection).await.map_err(|problem| problem.to_string());
+                    waiting.drain(..).for_each(|request| drop(request.send(barrier.clone())));
                 }
                 Err(_) => connection = None,
             }
@@ -37,9 +37,9 @@ pub(super) fn start(source: Arc<Source>, tasks: &Tasks) -> mpsc::Sender<BarrierR
 async fn emit(source: &Source, connection: &mut Option<Control>) -> Result<Barrier, Problem> {
     // The server may have closed it meanwhile.
     if let Some(control) = connection
-        && let Ok(position) = control.emit("").await
+        && let Ok(barrier) = control.emit("").await
     {
-        return Ok(position);
+        return Ok(barrier);
     }
     *connection = None;
     connection.insert(Control::connect(&source.primary).await?).emit("").await

@@ -10,17 +10,24 @@ mod barrier;
 mod catalog;
 mod changes;
 pub(crate) mod check;
+mod connection_string;
 mod control;
 pub(crate) mod doctor;
 mod ledger;
+mod login;
 pub(crate) mod migration;
 mod pgoutput;
 mod problem;
 mod replication;
 mod roster;
+mod server;
 mod session;
 mod settings;
 mod surroundings;
+mod tls;
+mod vendor;
+mod watch;
+mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,15 +35,18 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+pub(crate) use self::address::PasswordProvider;
 use self::control::Control;
 pub(crate) use self::problem::Problem;
+use self::replication::Replication;
+use self::server::Server;
 use self::session::Start;
 pub(crate) use self::settings::{FollowSettings, Source};
-use crate::dependency::Record;
+use crate::dependency::{Reading, Record};
 use crate::error::Error;
 use crate::following::Following;
 use crate::invalidator::Invalidator;
-use crate::store::Store;
+use crate::store::{RecordPart, Store};
 use crate::tasks::Tasks;
 
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
@@ -60,7 +70,9 @@ pub(crate) struct Follower {
 pub(crate) async fn check_server(source: &Source) -> Result<(), Error> {
     let check = async {
         let control = Control::connect(&source.primary).await?;
-        control.server(source).await?.require_fit(source, control.slot(source).await?.is_some())
+        let server = Server::of(&control, source).await?;
+        server.require_fit(source, control.slot(source).await?.is_some())?;
+        Replication::connect(source, &control.host).await?.close().await
     };
     match check.await {
         Err(refusal @ Problem::Refused(_)) => Err(refusal.into()),
@@ -80,8 +92,10 @@ impl Follower {
         let mut was_leader = false;
         let mut terms_without_beat = 0_u8;
         loop {
-            if self.stand_by(was_leader).await {
-                terms_without_beat = 0;
+            match self.following.stop.run_until_cancelled(self.stand_by(was_leader)).await {
+                None => return,
+                Some(true) => terms_without_beat = 0,
+                Some(false) => {}
             }
             let start = if terms_without_beat < MAX_FAILED_REPLAYS { Start::FromRecord } else { Start::Afresh };
             let has_had_beat = AtomicBool::new(false);
@@ -121,14 +135,25 @@ impl Follower {
         has_waited
     }
 
+    /// While another process has the slot but writes no record, one connection is enough to see when that ends.
+    async fn wait_for_holder(&self, control: &Control) -> Result<(), Problem> {
+        while let Some(holder) = control.slot(&self.source).await?.and_then(|slot| slot.holder)
+            && self.live_record().await.is_none()
+        {
+            self.report(control.why_slot_waits(holder).await?.map(Problem::Failed));
+            sleep(self.source.beat_interval() / 2).await;
+        }
+        Ok(())
+    }
+
     /// The record, if a follower has written it within the last heartbeats.
     async fn live_record(&self) -> Option<Record> {
-        let (record, lag) = Record::oldest_of(&self.store.read_record().await.ok()?)?;
+        let Reading { record, lag, .. } = Reading::of(&self.store.read_record(RecordPart::Head).await.ok()?)?;
         (self.store.is_shared() && lag < self.source.beat_interval() * 3 / 2).then_some(record)
     }
 
     async fn ask_for_run(&self) -> Result<(), Problem> {
-        let server = Control::connect(&self.source.primary).await?.server(&self.source).await?;
+        let server = Server::of(&Control::connect(&self.source.primary).await?, &self.source).await?;
         *self.following.own_run.lock() = Some(server.run);
         Ok(())
     }
@@ -136,12 +161,13 @@ impl Follower {
     /// Logs a problem once, however often it returns.
     fn report(&self, problem: Option<Problem>) {
         let reason = problem.as_ref().map(Problem::to_string);
-        if std::mem::replace(&mut *self.following.problem.lock(), reason.clone()) != reason {
-            match problem {
-                Some(Problem::Refused(reason)) => tracing::error!(?reason, "the database cannot be followed"),
-                Some(Problem::Failed(reason)) => tracing::warn!(?reason, "following the database was interrupted"),
-                None => {}
+        let is_news = std::mem::replace(&mut *self.following.problem.lock(), reason.clone()) != reason;
+        match (problem, reason) {
+            (Some(Problem::Refused(_)), Some(reason)) if is_news => {
+                tracing::error!(?reason, "the database cannot be followed")
             }
+            (_, Some(reason)) if is_news => tracing::warn!(?reason, "following the database was interrupted"),
+            _ => {}
         }
     }
 }

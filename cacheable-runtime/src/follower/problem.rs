@@ -11,6 +11,8 @@ pub(crate) enum Problem {
     Refused(String),
     #[error("{0}")]
     Failed(String),
+    #[error("PostgreSQL is starting or shutting down")]
+    NotRunning,
 }
 
 impl Problem {
@@ -18,8 +20,15 @@ impl Problem {
         Self::Failed(reason.to_owned())
     }
 
+    pub(super) fn refused(reason: &str) -> Self {
+        Self::Refused(reason.to_owned())
+    }
+
     /// From an error that the server sent.
     pub(super) fn of_server(code: &str, message: &str) -> Self {
+        if code == "57P03" {
+            return Self::NotRunning;
+        }
         // A wrong login, a database that does not exist, or a missing right.
         let is_lasting = code.starts_with("28") || code == "3D000" || code == "42501";
         let reason = format!("PostgreSQL: {message}");
@@ -59,7 +68,7 @@ impl From<Problem> for crate::Error {
     fn from(problem: Problem) -> Self {
         match problem {
             Problem::Refused(reason) => Self::setting("follow", reason),
-            Problem::Failed(reason) => Self::new(crate::ErrorKind::Unavailable, reason),
+            passing => Self::new(crate::ErrorKind::Unavailable, passing),
         }
     }
 }

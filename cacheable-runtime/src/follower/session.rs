@@ -8,11 +8,13 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::address::Address;
 use super::changes::{Batch, Effect, Feed};
 use super::control::Control;
 use super::ledger::{Ledger, Moment};
 use super::replication::Replication;
 use super::roster::Roster;
+use super::server::Server;
 use super::{Follower, Problem};
 use crate::dependency::tag_of_row;
 use crate::store::{Membership, pipelined};
@@ -22,6 +24,8 @@ const TICK: Duration = Duration::from_millis(50);
 /// Further behind than this, starting afresh is quicker than catching up.
 const MAX_REPLAY_BYTES: u64 = 1 << 30;
 const LONGEST_VISIBILITY_PAUSE: Duration = Duration::from_millis(20);
+/// Creating a slot takes less than this unless it waits for a transaction.
+const SLOT_PATIENCE: Duration = Duration::from_millis(500);
 const ADMITS_AT_ONCE: usize = 1000;
 
 #[derive(PartialEq)]
@@ -47,29 +51,33 @@ struct Session<'a> {
     next_beat_at: Instant,
 }
 
-/// Returns at once if another process has the slot.
+/// Returns once another process has the slot, or the cache is shutting down.
 pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &AtomicBool) -> Result<(), Problem> {
     let source = &*follower.source;
     // 1. Take the slot. PostgreSQL gives it to one process at a time.
     let control = Control::connect(&source.primary).await?;
-    let (server, slot) = (control.server(source).await?, control.slot(source).await?);
+    let (server, slot) = (Server::of(&control, source).await?, control.slot(source).await?);
     *follower.following.own_run.lock() = Some(server.run.clone());
     if slot.as_ref().is_some_and(|slot| slot.holder.is_some()) {
-        return Ok(());
+        return follower.wait_for_holder(&control).await;
     }
     let is_usable = slot.as_ref().is_some_and(|slot| !slot.is_lost);
-    server.require_fit(source, is_usable)?;
+    server.require_fit(source, slot.is_some())?;
     let identity = server.identity(source)?;
-    let mut ledger = Ledger::open(&follower.store).await?;
+    let (mut ledger, mut answers) = Ledger::open(&follower.store).await?;
     let replicas = try_join_all(source.replicas.iter().map(Control::connect)).await?;
     try_join_all(replicas.iter().map(|replica| replica.has_replayed(0, &server.run))).await?;
-    let mut replication = Replication::connect(source).await?;
-    let process = replication.introduce(source).await?;
+    let _term = follower.following.term.lock().await;
+    let mut replication = Replication::connect(source, &control.host).await?;
+    let process = replication.process;
     if !is_usable {
         if slot.is_some() {
             replication.drop_slot(source).await?;
         }
-        replication.create_slot(source).await?;
+        tokio::select! {
+            created = replication.create_slot(source) => created?,
+            Err(problem) = report_slot_wait(follower, &control, process) => return Err(problem),
+        }
     }
 
     // 2. Go on from the record if the slot still has all that came after it.
@@ -80,6 +88,7 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
     let is_fresh_start = start == Start::Afresh || record.source != identity || !can_replay;
     if is_fresh_start {
         ledger.start_afresh(identity, server.position.max(confirmed));
+        answers.by_name.clear();
     }
     replication.start(source, ledger.record.position).await?;
     // This also proves that both connections have reached the same server.
@@ -89,12 +98,14 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
     }
 
     let (feed, acknowledged) = (Feed::default(), AtomicU64::new(0));
+    let primary = Address { hosts: vec![control.host.clone()], ..source.primary.clone() };
+    ledger.record.has_neighbours |= server.has_neighbours;
     let mut session = Session {
         follower,
         control,
         replicas,
         primary_run: server.run,
-        roster: Roster::new(follower.store.clone(), &ledger.record.answers),
+        roster: Roster::new(follower.store.clone(), answers.by_name),
         ledger,
         feed: &feed,
         acknowledged: &acknowledged,
@@ -109,18 +120,40 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
         session.record().await?;
         follower.following.is_leader.store(true, Ordering::Relaxed);
         tracing::info!(slot = source.slot, is_fresh_start, "this process follows the database");
-        tokio::try_join!(feed.fill(&mut replication.frames), session.run())
+        tokio::select! {
+            Err(problem) = feed.fill(&mut replication.frames) => Err(problem),
+            stopped = session.run() => stopped,
+        }
     };
-    tokio::select! {
-        Err(problem) = follow => Err(problem),
+    let ended = tokio::select! {
+        ended = follow => ended,
         problem = replication.status.keep_sending(&acknowledged) => Err(problem),
+    };
+
+    // 7. `pg_upgrade` refuses a slot that has changes left to read. A server that restarts starts the follower afresh anyway.
+    if ended.is_ok() {
+        replication.status.send(acknowledged.into_inner()).await?;
+        return replication.close().await;
+    } else if session.control.is_closed() && matches!(Control::connect(&primary).await, Err(Problem::NotRunning)) {
+        let _ = replication.confirm_the_rest().await;
+    }
+    ended
+}
+
+async fn report_slot_wait(follower: &Follower, control: &Control, process: i32) -> Result<Infallible, Problem> {
+    loop {
+        sleep(SLOT_PATIENCE).await;
+        if let Some(reason) = control.why_slot_waits(process).await? {
+            follower.report(Some(Problem::Failed(reason)));
+        }
     }
 }
 
 impl Session<'_> {
-    async fn run(&mut self) -> Result<Infallible, Problem> {
+    /// Returns when the cache is shutting down.
+    async fn run(&mut self) -> Result<(), Problem> {
         let mut next_tick = Instant::now();
-        loop {
+        while !self.follower.following.stop.is_cancelled() {
             if self.beat.is_none() && (self.next_beat_at <= Instant::now() || self.roster.waits_for_beat()) {
                 self.send_beat().await?;
             }
@@ -132,6 +165,13 @@ impl Session<'_> {
                 self.take_up_requests().await?;
             }
         }
+        self.send_beat().await?;
+        while self.beat.is_some() {
+            let batch = self.feed.take().await;
+            self.apply(batch).await?;
+        }
+        self.ledger.record.acknowledged = self.ledger.record.position;
+        self.record().await
     }
 
     async fn apply(&mut self, mut batch: Batch) -> Result<(), Problem> {
@@ -139,7 +179,13 @@ impl Session<'_> {
         self.wait_until_visible(&batch).await?;
         // 4. Evict.
         let has_new_tokens = self.evict(&mut batch).await?;
-        self.ledger.record.position = batch.end;
+        let record = &mut self.ledger.record;
+        record.position = batch.end;
+        for &transaction in &batch.transactions {
+            if !record.has_reached(transaction) {
+                record.newest_transaction = Some(transaction);
+            }
+        }
         // 5. When the heartbeat is through, look for DDL. Then all is known of the time before it.
         if let Some((_, moment)) = self.beat.take_if(|(content, _)| batch.messages.contains(content.as_bytes())) {
             self.check_server().await?;
@@ -180,14 +226,12 @@ impl Session<'_> {
     async fn evict(&mut self, batch: &mut Batch) -> Result<bool, Problem> {
         let mut tags = Vec::new();
         let mut has_new_tokens = false;
-        for (id, token, followed) in self.roster.with_tokens() {
-            match batch.effects.remove(&id) {
-                Some(Effect::Rows(rows)) => {
-                    tags.extend(rows.keys().map(|values| tag_of_row(token, values)));
-                    // Admits go first: after an eviction, a reader asks the filter.
-                    let Some(filter) = &followed.filter else { continue };
-                    let new =
-                        rows.iter().filter(|(_, is_new)| **is_new).filter_map(|(values, _)| values.first()?.as_deref());
+        for (token, followed) in self.roster.with_tokens() {
+            match (batch.effects.remove(&followed.id), &followed.filter) {
+                (None, _) => {}
+                // Admits go first: after an eviction, a reader asks the filter.
+                (Some(Effect::Rows(rows)), Some(filter)) if !followed.is_unhashed() => {
+                    let new = rows.iter().filter_map(|values| values.first()?.as_deref());
                     let mut members: Vec<&str> = new.flat_map(|text| [text, text.trim_end_matches(' ')]).collect();
                     members.dedup();
                     for chunk in members.chunks(ADMITS_AT_ONCE) {
@@ -196,11 +240,13 @@ impl Session<'_> {
                         pipelined(try_join_all(admits)).await?;
                     }
                 }
-                Some(Effect::All) => {
+                (Some(Effect::Rows(rows)), None) if !followed.is_unhashed() => {
+                    tags.extend(rows.iter().filter_map(|values| tag_of_row(token, &followed.dependency, values)));
+                }
+                (Some(_), _) => {
                     followed.issue_token().await?;
                     has_new_tokens = true;
                 }
-                None => {}
             }
         }
         self.follower.invalidator.evict_rows(&tags).await?;
@@ -219,19 +265,20 @@ impl Session<'_> {
     async fn take_up_requests(&mut self) -> Result<(), Problem> {
         if self.roster.read_requests().await? {
             self.look().await?;
-            self.record().await?;
         } else if self.roster.waits_for_writers() {
             self.advance().await?;
         }
-        Ok(())
+        if self.roster.has_unrecorded_answers() { self.record().await } else { Ok(()) }
     }
 
     async fn check_server(&mut self) -> Result<(), Problem> {
         let source = &self.follower.source;
-        let (server, slot) = tokio::try_join!(self.control.server(source), self.control.slot(source))?;
+        let (server, slot) = tokio::try_join!(Server::of(&self.control, source), self.control.slot(source))?;
         server.require_fit(source, true)?;
-        self.ledger.record.retained_bytes = slot.map_or(0, |slot| slot.retained_bytes);
-        if server.identity(source)? == self.ledger.record.source {
+        let record = &mut self.ledger.record;
+        record.retained_bytes = slot.map_or(0, |slot| slot.retained_bytes);
+        record.has_neighbours |= server.has_neighbours;
+        if server.identity(source)? == record.source {
             Ok(())
         } else {
             Err(Problem::failed("the publication was replaced"))
@@ -239,20 +286,28 @@ impl Session<'_> {
     }
 
     async fn look(&mut self) -> Result<(), Problem> {
-        let plan = self.roster.look(&self.control, &self.follower.source).await?;
-        *self.feed.plan.lock() = Arc::new(plan);
+        if let Some(plan) = self.roster.look(&self.control, &self.follower.source).await? {
+            *self.feed.plan.lock() = Arc::new(plan);
+        }
+        if self.ledger.record.published.0 != self.roster.published() {
+            self.ledger.record.published = (self.roster.published(), self.control.new_transaction_id().await?);
+        }
         self.advance().await
     }
 
     async fn advance(&mut self) -> Result<(), Problem> {
         let arrived = self.beats_sent - u64::from(self.beat.is_some());
-        self.roster.advance(&self.control, arrived, self.beats_sent + 1).await
+        self.roster.advance(&self.control, self.ledger.record.published.1, arrived, self.beats_sent + 1).await
     }
 
     async fn record(&mut self) -> Result<(), Problem> {
-        self.ledger.record.answers = self.roster.answers();
-        self.ledger.write().await?;
+        let mut answers = None;
+        if self.roster.has_unrecorded_answers() {
+            answers = Some(self.roster.take_answers(self.ledger.now().await?.latest()));
+        }
+        self.ledger.write(answers).await?;
         self.acknowledged.store(self.ledger.record.acknowledged, Ordering::Relaxed);
+        self.follower.following.note_written();
         Ok(())
     }
 }

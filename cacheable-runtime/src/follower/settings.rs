@@ -4,18 +4,20 @@ use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::address::Address;
+use super::address::{Address, PasswordProvider};
 use crate::error::Error;
 
 #[derive(Clone, Default)]
 pub(crate) struct FollowSettings {
     pub url: Option<String>,
     pub replicas: Vec<String>,
+    pub password_provider: Option<PasswordProvider>,
     pub publication: Option<String>,
     pub slot: Option<String>,
     pub allows_unlimited_wal: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Source {
     pub(super) primary: Address,
     pub(super) replicas: Vec<Address>,
@@ -36,19 +38,22 @@ impl FollowSettings {
     pub fn source(&self, prefix: Option<&str>, max_lag: Duration) -> Result<Option<Source>, Error> {
         check_name("publication", self.publication())?;
         let Some(url) = &self.url else { return Ok(None) };
-        let primary = Address::parse(url).map_err(|problem| Error::setting("follow", problem))?;
-        let replicas = self.replicas.iter().map(|url| Address::parse(url)).collect::<Result<_, _>>();
+        let address = |url: &String| Ok(Address { provider: self.password_provider.clone(), ..Address::parse(url)? });
+        let primary = address(url).map_err(|problem: String| Error::setting("follow", problem))?;
+        let replicas: Result<Vec<Address>, String> = self.replicas.iter().map(address).collect();
+        let replicas = replicas.map_err(|problem| Error::setting("replicas", problem))?;
         // Slots have one set of names for all databases of a server.
         let slot = match prefix {
             Some(prefix) => self.slot.clone().unwrap_or_else(|| {
-                format!("cacheable_{:016x}", xxh3_64(format!("{prefix} {}", primary.database()).as_bytes()))
+                format!("cacheable_{:016x}", xxh3_64(format!("{prefix} {}", primary.database).as_bytes()))
             }),
-            None => format!("cacheable_memory_{}", crate::random::token()),
+            None => temporary_slot(),
         };
         check_name("slot", &slot)?;
         Ok(Some(Source {
             primary,
-            replicas: replicas.map_err(|problem| Error::setting("replicas", problem))?,
+            // A body can read any of the hosts.
+            replicas: replicas.iter().flat_map(Address::split).collect(),
             publication: self.publication().to_owned(),
             slot,
             is_temporary: prefix.is_none(),
@@ -62,6 +67,14 @@ impl Source {
     pub(super) fn beat_interval(&self) -> Duration {
         (self.max_lag / 5).min(Duration::from_secs(1))
     }
+
+    pub(super) fn with_temporary_slot(&self) -> Self {
+        Self { slot: temporary_slot(), is_temporary: true, ..self.clone() }
+    }
+}
+
+fn temporary_slot() -> String {
+    format!("cacheable_memory_{}", crate::random::token())
 }
 
 /// Such a name needs no escaping in a command.

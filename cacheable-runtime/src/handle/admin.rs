@@ -10,6 +10,8 @@ pub use super::setting_values::{duration as parse_duration, mode as parse_mode};
 use crate::codec::{DependencyList, Encoding, Envelope, Format, Header};
 use crate::error::Error;
 use crate::filter::{Filter, LiveFilter};
+#[cfg(feature = "postgres")]
+pub use crate::follower::migration::Migration;
 use crate::inner::Cache;
 use crate::key::{Key, check_name};
 pub use crate::monitor::{Report, rank};
@@ -168,20 +170,27 @@ impl Database {
         doctor::diagnose(source, &cache.inner.store).await
     }
 
-    /// For the tables that are given, as a schema, a name and columns, and for those that processes have asked for.
-    pub async fn migration(
-        &self,
-        cache: &Cache,
-        given: Vec<(Option<String>, String, Vec<String>)>,
-    ) -> Result<Vec<String>, Error> {
+    /// For the items that are given, and for those that processes have asked for. `role` is the follower's.
+    pub async fn migration(&self, cache: &Cache, role: Option<&str>, given: Vec<Item>) -> Result<Migration, Error> {
         let mut wanted = migration::Wanted::new();
-        for (schema, name, columns) in given {
-            wanted.entry(TableName { schema, name }).or_default().extend(columns);
+        for Item { schema, table, selected, compared } in given {
+            let columns = wanted.entry(TableName { schema, name: table }).or_default();
+            columns.selected.extend(selected);
+            columns.compared.extend(compared);
         }
         migration::add_requested(&cache.inner.store, &mut wanted).await?;
         match &self.source {
-            Some(source) => Ok(migration::fitted(source, &wanted).await?),
+            Some(source) => Ok(migration::fitted(source, role, &wanted).await?),
             None => Ok(migration::in_general(&self.publication, &wanted)),
         }
     }
+}
+
+/// An item of `reads`, without its values.
+#[derive(Clone, Default)]
+pub struct Item {
+    pub schema: Option<String>,
+    pub table: String,
+    pub selected: Vec<String>,
+    pub compared: Vec<String>,
 }

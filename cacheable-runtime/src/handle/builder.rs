@@ -44,7 +44,7 @@ pub struct Builder {
     place: Option<Place>,
     access: Access,
     prefix: String,
-    tuning: Tuning,
+    pub(super) tuning: Tuning,
     envelope: Envelope,
     #[cfg(feature = "postgres")]
     pub(super) follow: FollowSettings,
@@ -181,6 +181,25 @@ impl Builder {
         self
     }
 
+    /// Asks for the database's password for each new connection, also to `replicas`. It is for tokens, such as those of
+    /// AWS IAM and Microsoft Entra, and is given the server's host and port.
+    ///
+    /// The provider runs on the cache's own thread, so it must not block. It has 10 s. A failure counts as an outage.
+    #[cfg(feature = "postgres")]
+    pub fn follow_password_provider<Answer, E>(
+        mut self,
+        provider: impl Fn(String, u16) -> Answer + Send + Sync + 'static,
+    ) -> Self
+    where
+        Answer: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>> + 'static,
+    {
+        let provider: follower::PasswordProvider =
+            Arc::new(move |host, port| Box::pin(provider(host, port).err_into()));
+        self.follow.password_provider = Some(provider);
+        self
+    }
+
     /// The URL of each replica that bodies can read. The follower evicts only once all of them have a commit.
     #[cfg(feature = "postgres")]
     pub fn replicas(mut self, urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
@@ -214,6 +233,13 @@ impl Builder {
     /// How far the follower may be behind before functions with `reads` stop using their entries. 5 s by default.
     pub fn max_lag(mut self, lag: Duration) -> Self {
         self.tuning.max_lag = lag;
+        self
+    }
+
+    /// States that the bodies of all namespaces read the followed database. Without it, functions with `reads` run uncached
+    /// in namespaces once another database of that server is in use, since that could be a tenant's.
+    pub fn tenants_share_database(mut self, share: bool) -> Self {
+        self.tuning.tenants_share_database = share;
         self
     }
 

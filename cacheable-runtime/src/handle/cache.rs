@@ -86,6 +86,7 @@ impl Cache {
         inner.store.release_all_locks();
         inner.tasks.drain(inner.tuning.redis_timeout * 2).await;
         let mut undelivered = inner.invalidator.flush().await;
+        inner.following.stop_follower().await;
         inner.recovery.leave().await;
         inner.near.coherent_until(CoarseInstant::PAST);
         inner.tasks.stop();
@@ -241,22 +242,20 @@ impl Cache {
 
 /// Following a database.
 impl Cache {
-    /// Waits until the follower has evicted for every commit before this call. A function with `reads` then returns
-    /// nothing older, in this process. Call it where a writer must read its own write.
+    /// Waits until the follower has evicted for every commit before this call. Call it where a writer must read its own
+    /// write, or use `CaughtUpLayer`.
     ///
     /// With `follow` it takes a few milliseconds. A process without that waits for the follower's next heartbeat, which
     /// takes up to 2 s.
     ///
+    /// However it ends, also with an error or a time-out of yours, functions with `reads` in this process then return
+    /// nothing older. If the follower has not got there, they do without their entries until it has.
+    ///
     /// # Errors
-    /// If the database does not answer, or the follower has not got there within `max_lag` and a second.
+    /// At once while Redis, the database or the follower is down. Also if the follower has not got there within `max_lag`
+    /// and a second. Only other processes can then return older values, so a service can ignore the error.
     pub async fn caught_up(&self) -> Result<(), Error> {
-        let inner = &self.inner;
-        inner.following.caught_up().await?;
-        // What this process holds goes by message. No message comes for a dependency that is between two tokens.
-        if inner.following.lacks_a_token() || !inner.store.hear_all(inner.tuning.redis_timeout).await {
-            inner.near.clear();
-        }
-        Ok(())
+        self.inner.following.caught_up().await
     }
 }
 

@@ -5,6 +5,8 @@ pub mod admin;
 mod builder;
 mod cache;
 mod callers;
+#[cfg(feature = "tower")]
+pub mod caught_up_layer;
 #[cfg(feature = "postgres")]
 mod check_reads;
 mod entry;
@@ -21,7 +23,7 @@ mod transaction;
 pub use self::builder::Builder;
 pub use self::callers::Callers;
 #[cfg(feature = "postgres")]
-pub use self::check_reads::check_reads;
+pub use self::check_reads::{check_all_reads, check_reads, with_following_cache};
 pub use self::entry::EntryHandle;
 pub use self::filter::FilterHandle;
 pub use self::lock::LockGuard;

@@ -48,6 +48,7 @@ const TABLE: &[(&str, Apply)] = &[
     ("slot",               with_feature!("postgres", |b, v, _| Ok(b.slot(v)))),
     ("allow_unlimited_wal", with_feature!("postgres", |b, v, _| Ok(b.allow_unlimited_wal(flag(v)?)))),
     ("max_lag",            |b, v, _| Ok(b.max_lag(duration(v)?))),
+    ("tenants_share_database", |b, v, _| Ok(b.tenants_share_database(flag(v)?))),
     ("prefix",             |b, v, _| Ok(b.prefix(v))),
     ("mode",               |b, v, _| Ok(b.mode(mode(v)?))),
     ("functions",          functions),

@@ -209,6 +209,10 @@ impl KeyBuilder {
         spilled.extend_from_slice(bytes);
     }
 
+    pub(crate) fn text_so_far(&self) -> &str {
+        self.key.as_str()
+    }
+
     /// Appends one placeholder that was written earlier.
     pub fn append(&mut self, fragment: &Self) {
         let start = self.key.len;

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use crate::codec::{Typed, Value};
 use crate::context::Context;
+use crate::dependency::ItemTokens;
 use crate::entry::Declared;
 use crate::error::Overloaded;
 use crate::key::{Key, text_of};
@@ -180,9 +181,9 @@ impl MissOptions {
     }
 
     /// The follower's tokens for the function's `reads`.
-    pub fn followed(&mut self, tokens: &[u64]) -> &mut Self {
+    pub fn followed(&mut self, tokens: &[ItemTokens]) -> &mut Self {
         if let Some(request) = self.0.as_mut().filter(|request| request.is_nested()) {
-            request.followed = tokens.to_vec();
+            request.followed = tokens.iter().flat_map(|item| [Some(item.rows), item.table]).flatten().collect();
         }
         self
     }
@@ -205,7 +206,7 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
         self
     }
 
-    pub fn followed(mut self, tokens: &[u64]) -> Self {
+    pub fn followed(mut self, tokens: &[ItemTokens]) -> Self {
         self.options.followed(tokens);
         self
     }

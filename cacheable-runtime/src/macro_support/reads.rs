@@ -3,10 +3,10 @@
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::context::Context;
-use crate::dependency::{Kind, Read};
-use crate::following::Tokens;
+use crate::dependency::{Declaration, ItemTokens, Read, ValueType};
+use crate::following::{Asker, Tokens};
 use crate::key::Key;
-use crate::metrics::{Site, Warning};
+use crate::metrics::Warning;
 use crate::policy::{Policy, Standing};
 use crate::target::Target;
 use crate::transaction_state::TransactionState;
@@ -21,21 +21,22 @@ pub struct Reads {
 
 #[doc(hidden)]
 impl Reads {
-    pub async fn of(target: Target<'_>, site: &'static Site, reads: &'static [Read], kinds: &[Kind]) -> Self {
+    pub async fn of(target: Target<'_>, declaration: &'static Declaration, types: &[ValueType]) -> Self {
         let found = target.with(|cache, context| {
             let is_checked = context.is_some_and(|context| context.reads_check.is_some());
-            (!is_checked).then(|| cache.inner.following.standing(reads, kinds))
+            let asker = Asker { declaration, types, is_in_namespace: cache.own_namespace().is_some() };
+            (!is_checked).then(|| cache.inner.following.standing(asker))
         });
         let (standing, tokens) = match found {
             Some(found) if found.0 != Standing::Unfollowed => found,
-            _ => Box::pin(unfollowed(target, site, reads, kinds)).await,
+            _ => Box::pin(unfollowed(target, declaration, types)).await,
         };
-        Self { reads, standing, tokens }
+        Self { reads: declaration.reads, standing, tokens }
     }
 
     pub fn policy(&self, policy: &Policy) -> Policy {
         let of_result = self.reads.iter().zip(&self.tokens).filter(|(read, _)| read.is_from_result);
-        let digest = |digest, (_, token): (_, &u64)| xxh3_64_with_seed(&token.to_be_bytes(), digest) | 1;
+        let digest = |digest, (_, tokens): (_, &ItemTokens)| xxh3_64_with_seed(&tokens.rows.to_be_bytes(), digest) | 1;
         let mut policy = *policy;
         policy.result_tags = of_result.fold(policy.result_tags, digest);
         policy.standing = self.standing;
@@ -43,11 +44,11 @@ impl Reads {
     }
 
     /// A function that is not followed has none, and uses no tags.
-    pub fn token(&self, read: usize) -> u64 {
-        self.tokens.get(read).copied().unwrap_or(0)
+    pub fn item(&self, read: usize) -> ItemTokens {
+        self.tokens.get(read).copied().unwrap_or_default()
     }
 
-    pub fn tokens(&self) -> &[u64] {
+    pub fn tokens(&self) -> &[ItemTokens] {
         &self.tokens
     }
 
@@ -59,15 +60,10 @@ impl Reads {
     }
 }
 
-async fn unfollowed(
-    target: Target<'_>,
-    site: &'static Site,
-    reads: &'static [Read],
-    kinds: &[Kind],
-) -> (Standing, Tokens) {
+async fn unfollowed(target: Target<'_>, declaration: &'static Declaration, types: &[ValueType]) -> (Standing, Tokens) {
     let context = Context::current();
     if let Some(check) = &context.reads_check {
-        let _ = check.declared.set((site.name(), reads.iter().map(Read::table_name).collect()));
+        let _ = check.declared.set((declaration, types.to_vec()));
         check.is_ready.wait().await;
     }
     // The follower could be waiting for this very transaction.
@@ -76,13 +72,14 @@ async fn unfollowed(
     let Some(cache) = target.cache().filter(|_| can_wait) else {
         return (Standing::Unfollowed, Tokens::new());
     };
+    let asker = Asker { declaration, types, is_in_namespace: cache.own_namespace().is_some() };
     let following = &cache.inner.following;
-    following.wait_for_answers(reads, kinds).await;
-    let function = cache.inner.functions.of(site);
+    following.wait_for_answers(asker).await;
+    let function = cache.inner.functions.of(declaration.site);
     if !function.has_warned(Warning::Unfollowed)
-        && let Some(reason) = following.why_unfollowed(reads, kinds)
+        && let Some(reason) = following.why_unfollowed(asker)
     {
         function.warn_once_of_all_keys(Warning::Unfollowed, &reason);
     }
-    following.standing(reads, kinds)
+    following.standing(asker)
 }

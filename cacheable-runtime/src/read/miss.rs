@@ -206,8 +206,8 @@ impl Miss {
         let Some(filter) = inner.filters.named(&name) else { return false };
         let asked_at = inner.near.sequence.next();
         let can_ask = self.search.route == Route::Normal || filter.is_custom();
-        // The follower admits new rows only to the filter outside all namespaces.
-        let lacks_admits = request.spec.policy.has_reads() && request.namespace().is_some();
+        // The follower admits new rows only to a filter of the cache's own, outside all namespaces.
+        let lacks_admits = request.spec.policy.has_reads() && (request.namespace().is_some() || filter.is_custom());
         if !can_ask || lacks_admits || inner.invalidator.has_pending_admit(&name, member) {
             return false;
         }

@@ -37,9 +37,8 @@ pub(super) async fn depend_on_entry(request: &mut Request) -> StoreResult<()> {
         short_ttl: state.is_on_hold.then_some(TTL_UNDER_HOLD),
         gap: result.is_err().then_some(Gap::NoTokens),
     };
-    let lag = inner.tuning.replica_lag;
-    if result.is_ok() && !lag.is_zero() {
-        inputs.shorten(inner.store.lag_left(&spec.key, &spec.tags, lag).await);
+    if result.is_ok() {
+        inputs.shorten(inner.lag_left(&inner.store, spec).await);
     }
     request.report(&inputs);
     // The call may take only answers that were current after the tokens were taken.

@@ -370,8 +370,7 @@ impl Search {
     /// For `replica_lag`: whether a replica may still lack a write of the entry.
     async fn may_read_old_rows(&self) -> bool {
         let (inner, spec) = (self.request.inner(), &self.request.spec);
-        let lag = inner.tuning.replica_lag;
-        !lag.is_zero() && inner.store.lag_left(&spec.key, &spec.tags, lag).await.is_some()
+        inner.lag_left(&inner.store, spec).await.is_some()
     }
 
     fn count_unreadable(&self, reason: &dyn std::fmt::Display) {

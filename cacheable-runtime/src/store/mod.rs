@@ -53,8 +53,8 @@ use self::redis::Redis;
 use self::simulated::Simulated;
 pub(crate) use self::types::{
     Clearing, EntryId, Field, FilterRef, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
-    QueuedReload, RecordCopy, Removal, Saved, Seen, StoreError, StoreResult, TTL_UNDER_HOLD, TagState, TtlChange,
-    TtlHash, Writer,
+    QueuedReload, RecordCopy, RecordPart, Removal, Saved, Seen, StoreError, StoreResult, TTL_UNDER_HOLD, TagState,
+    TtlChange, TtlHash, Writer,
 };
 pub(crate) use self::waiters::Waiter;
 use crate::entry::{EntrySpec, Loaded};
@@ -479,14 +479,14 @@ impl Store {
 /// The follower's record.
 impl Store {
     /// One for each primary.
-    pub async fn read_record(&self) -> StoreResult<Vec<RecordCopy>> {
-        dispatch_unsimulated!(self, store => store.read_record().await, memory => Ok(vec![store.record_copy(None)]))
+    pub async fn read_record(&self, part: RecordPart<'_>) -> StoreResult<Vec<RecordCopy>> {
+        dispatch_unsimulated!(self, store => store.read_record(part).await, memory => Ok(vec![store.record_copy(part)]))
     }
 
     /// `None` if any of the copies is no longer as it was read, or the primaries have changed.
     #[cfg(feature = "postgres")]
     pub async fn replace_record(&self, changes: Vec<(&RecordCopy, Vec<u8>)>) -> StoreResult<Option<Vec<RecordCopy>>> {
         dispatch_unsimulated!(self, store => store.replace_record(changes).await,
-            memory => Ok(Some(changes.into_iter().map(|(_, new)| store.record_copy(Some(new))).collect())))
+            memory => Ok(Some(changes.into_iter().map(|(_, new)| store.replace_record(new)).collect())))
     }
 }

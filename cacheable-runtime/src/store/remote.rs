@@ -19,14 +19,17 @@ use super::types::{
     EntryId, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, TagState, Writer,
 };
 use crate::codec::{DependencyList, Format, Header, TagTokens};
+use crate::dependency::is_row_tag;
 use crate::entry::{EntrySpec, Loaded};
 use crate::key::Key;
-use crate::policy::Ttls;
+use crate::policy::{Policy, Ttls};
 use crate::random::token;
 use crate::time::CoarseInstant;
 
 /// A server adds this to the token of a lock or a tag that is on hold.
 pub(super) const ON_HOLD: u8 = b'!';
+/// For entries that never expire. Nobody removes a row's tag once the follower has replaced its token.
+const LONGEST_ROW_TAG: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A server's commands. In Redis each but `get` is a Lua script of the same name. Those whose futures borrow nothing are
 /// queued by the call, and not by the first poll.
@@ -173,7 +176,8 @@ async fn decode_with_dependencies(
     }
     let has_its_tags = has_tokens(&header, &tokens);
     let has_its_dependencies = !present.contains(&0) && dependencies.tags.iter().map(|(_, token)| token).eq(&present);
-    if !(has_its_tags && has_its_dependencies && (header.is_absent || digest == spec.policy.result_tags)) {
+    let has_its_digest = (header.is_absent && !spec.policy.has_result_rows()) || digest == spec.policy.result_tags;
+    if !(has_its_tags && has_its_dependencies && has_its_digest) {
         id.needs_recheck = needs_recheck && !has_its_tags;
         return Ok(Seen::Unusable { id, reason: None });
     }
@@ -340,7 +344,10 @@ pub(super) fn extend_tags<S: Server>(
     ttl: Duration,
     offer: fn() -> Option<String>,
 ) -> impl Future<Output = StoreResult<TagState>> + use<S> {
-    let extend = |(hidden, subject): (_, Cow<'_, Key>)| server.tag(&subject, Part::of_tag(hidden), ttl, offer());
+    let extend = |(hidden, subject): (_, Cow<'_, Key>)| {
+        let ttl = if ttl >= Policy::NEVER && is_row_tag(&subject) { LONGEST_ROW_TAG } else { ttl };
+        server.tag(&subject, Part::of_tag(hidden), ttl, offer())
+    };
     state_in(tags.map(Key::split_hidden).map(extend).collect())
 }
 

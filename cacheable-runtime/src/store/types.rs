@@ -380,6 +380,19 @@ impl TtlHash {
             Self::Reports | Self::Dependencies => 1_000,
         }
     }
+
+    /// Whether its readers must see each write, and not only new fields.
+    pub const fn announces_renewals(self) -> bool {
+        !matches!(self, Self::Dependencies)
+    }
+
+    /// How long the whole hash lasts after a write. It is longer than any of its fields.
+    pub const fn ttl(self) -> Duration {
+        match self {
+            Self::Callers => Duration::MAX,
+            Self::Reports | Self::Dependencies => Duration::from_secs(3600),
+        }
+    }
 }
 
 pub(crate) struct Field {
@@ -388,6 +401,15 @@ pub(crate) struct Field {
     pub ttl: Duration,
     /// Writing an empty one removes the field.
     pub text: String,
+}
+
+/// How much of the follower's record to read.
+#[derive(Clone, Copy)]
+pub(crate) enum RecordPart<'a> {
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    Head,
+    /// All of it, unless its answers have this version.
+    Changes(&'a str),
 }
 
 /// The follower's record as one primary has it.
@@ -403,4 +425,16 @@ pub(crate) struct RecordCopy {
 
 impl RecordCopy {
     pub const VERSION_BYTES: usize = 16;
+    /// A write of just this many bytes keeps the answers that follow them. `record.lua` has the same numbers.
+    pub const HEAD_BYTES: usize = 1024;
+    /// The key of the message that announces each write.
+    pub const NEWS: &str = "%follow";
+
+    pub fn version(&self) -> &[u8] {
+        self.bytes.get(..Self::VERSION_BYTES).unwrap_or(&self.bytes)
+    }
+
+    pub fn answers_version(&self) -> &[u8] {
+        self.bytes.get(Self::VERSION_BYTES..2 * Self::VERSION_BYTES).unwrap_or_default()
+    }
 }

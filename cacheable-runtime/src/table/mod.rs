@@ -172,7 +172,7 @@ impl Table {
         self.tags.evict(tag, self.now());
     }
 
-    /// For the hidden tags of a key. No result names one, so the log is spared their many collisions.
+    /// For the hidden tags of a key. No result names one, so the log is spared them.
     pub fn evict_tag_unlogged(&self, tag: &Key) {
         self.tags.evict_unlogged(tag);
     }
@@ -188,7 +188,10 @@ impl Table {
     /// Captures the tags as if it were still at the mark. With a `lag`, it is as if it were that much earlier.
     pub fn capture_tags_at(&self, tags: &[Key], mark: LogMark, lag: Duration) -> TagCells {
         let cells = self.tags.capture(tags);
-        if self.tags.log.are_untouched(tags, mark, lag) { cells } else { TagCells::dead() }
+        let log = &self.tags.log;
+        let are_untouched =
+            log.are_untouched(tags, mark, lag) && log.are_untouched(&tags::tables_of(tags), mark, Duration::ZERO);
+        if are_untouched { cells } else { TagCells::dead() }
     }
 
     /// Entries, and their weight in bytes.

@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::TagLog;
+use crate::dependency::{table_tag, tokens_in};
 use crate::key::Key;
 use crate::time::CoarseInstant;
 
@@ -64,14 +65,20 @@ pub(super) struct Tags {
     pub log: TagLog,
 }
 
+pub(super) fn tables_of(tags: &[Key]) -> Vec<Key> {
+    tokens_in(tags).into_iter().map(table_tag).collect()
+}
+
 impl Tags {
+    /// A row's tag brings that of its whole table with it.
     pub fn capture(&self, tags: &[Key]) -> TagCells {
         if tags.is_empty() {
             return TagCells::default();
         }
+        let tables = tables_of(tags);
         let mut cells = self.cells.lock();
         // Sweeping just before the table would grow keeps it in proportion to the tags in use.
-        if cells.len() + tags.len() > cells.capacity() {
+        if cells.len() + tags.len() + tables.len() > cells.capacity() {
             cells.retain(|_, cell| cell.strong_count() > 0);
             let in_use = cells.len();
             cells.reserve(in_use);
@@ -83,7 +90,7 @@ impl Tags {
                 cell
             })
         };
-        TagCells(Some(Arc::new(tags.iter().map(cell).collect())))
+        TagCells(Some(Arc::new(tags.iter().chain(&tables).map(cell).collect())))
     }
 
     pub fn evict(&self, tag: &Key, now: CoarseInstant) {

@@ -172,3 +172,16 @@ async fn repeat<T, Step: Future<Output = Option<Duration>>>(target: Weak<T>, mut
         tokio::time::sleep(pause).await;
     }
 }
+
+/// Waits for a secret from the application's code. That runs in a task, so that a panic in it costs only this attempt.
+pub(crate) async fn ask_provider<T: Send + 'static>(
+    answer: impl Future<Output = Result<T, crate::error::BoxError>> + Send + 'static,
+) -> Result<T, String> {
+    const LIMIT: Duration = Duration::from_secs(10);
+    match timeout(LIMIT, tokio_util::task::AbortOnDropHandle::new(tokio::spawn(answer))).await {
+        Ok(Ok(Ok(secret))) => Ok(secret),
+        Ok(Ok(Err(error))) => Err(format!("failed: {}", error.to_string().escape_debug())),
+        Ok(Err(_)) => Err("panicked".to_owned()),
+        Err(_) => Err(format!("gave no answer within {LIMIT:?}")),
+    }
+}

@@ -14,6 +14,8 @@ run_on!([Single]:
     views_policies_and_inner_types_are_watched,
     a_transaction_from_before_the_table_was_published_is_waited_for,
     a_dropped_publication_stops_the_caching_until_it_is_back,
+    tables_whose_rows_never_arrive_are_refused,
+    a_quiet_heartbeat_does_not_read_the_tables,
 );
 
 impl Blog {
@@ -28,12 +30,18 @@ async fn ddl_on_a_table_evicts_all_and_upkeep_does_not(stage: Stage) {
     let user = async || blog.user(1).await;
     blog.cached(&user).await;
     postgres.sql("INSERT INTO users VALUES (3, 'Cy')");
-    postgres.sql("VACUUM ANALYZE users");
-    let upkeep = std::time::Instant::now();
-    until("the catalog has been read", async || blog.cache.stats().follow_lag.unwrap() < upkeep.elapsed()).await;
-    assert!(blog.is_hit(user()).await);
+    for statements in [
+        "VACUUM ANALYZE users; REINDEX TABLE CONCURRENTLY users; ALTER TABLE users SET (autovacuum_enabled = off);
+         ALTER TABLE users ALTER name SET STATISTICS 50; CREATE TABLE notes (author int8 REFERENCES users)",
+        "VACUUM FULL users; CREATE INDEX CONCURRENTLY ON users (name)",
+    ] {
+        assert_eq!(postgres.script(statements), "");
+        blog.heartbeat().await;
+        assert!(blog.is_hit(user()).await, "{statements}");
+    }
 
     for statement in [
+        "ALTER TABLE users ALTER name TYPE text USING lower(name), ALTER name SET STATISTICS 60",
         "ALTER TABLE users ALTER name TYPE varchar USING upper(name)",
         "CREATE TYPE mood AS ENUM ('calm'); ALTER TABLE users ADD mood mood DEFAULT 'calm'",
         "ALTER TYPE mood RENAME VALUE 'calm' TO 'quiet'",
@@ -85,6 +93,7 @@ async fn views_policies_and_inner_types_are_watched(stage: Stage) {
     let as_app = "SET LOCAL ROLE app; SELECT name FROM users";
     for (query, statement) in [
         ("TABLE outer_view", "CREATE OR REPLACE VIEW outer_view AS SELECT * FROM inner_view WHERE id = 1"),
+        ("TABLE users", "ALTER TYPE state ADD ATTRIBUTE since int"),
         ("TABLE users", "ALTER TYPE mood RENAME VALUE 'calm' TO 'quiet'"),
         (as_app, "CREATE OR REPLACE FUNCTION least_id() RETURNS int LANGUAGE sql AS 'SELECT 2'"),
         (as_app, "REVOKE staff FROM app"),
@@ -118,7 +127,8 @@ async fn a_transaction_from_before_the_table_was_published_is_waited_for(stage: 
     unrelated.batch_execute("BEGIN; INSERT INTO countries VALUES ('fr')").await.unwrap();
     postgres.sql("ALTER PUBLICATION cacheable ADD TABLE users");
     let name = async || blog.name(1).await;
-    blog.assert_refused(&stage, &name, "so it runs uncached").await;
+    blog.assert_refused(&stage, &name, "the follower waits for the end of the open transaction").await;
+    assert!(super::doctor(super::following(&stage, &postgres)).await.contains("the open transaction"));
     writer.batch_execute("COMMIT").await.unwrap();
     assert_eq!(blog.cached(&name).await, "Late");
 }
@@ -133,4 +143,28 @@ async fn a_dropped_publication_stops_the_caching_until_it_is_back(stage: Stage) 
     postgres.sql("CREATE PUBLICATION cacheable FOR TABLE users");
     until("it follows again", async || blog.cache.stats().is_follower).await;
     assert_eq!(blog.cached(&name).await, "Unseen");
+}
+
+/// The catalog is made to look as that of Citus does, and then as that of 19 with `FOR ALL TABLES EXCEPT`.
+async fn tables_whose_rows_never_arrive_are_refused(stage: Stage) {
+    let citus = "SET allow_system_table_mods = on; CREATE TABLE pg_catalog.pg_dist_partition AS SELECT 'posts'::regclass AS logicalrelid";
+    let (blog, postgres) = Blog::start(&stage, &format!("{BLOG}; {citus}")).await;
+    blog.assert_refused(&stage, async || blog.titles(&[10]).await, "Citus distributes posts").await;
+    postgres.sql("UPDATE pg_publication SET puballtables = true");
+    blog.assert_refused(&stage, async || blog.name(1).await, "users is not in the publication").await;
+}
+
+async fn a_quiet_heartbeat_does_not_read_the_tables(stage: Stage) {
+    let postgres = testkit::postgres::Postgres::with(&[testkit::postgres::FOLLOWABLE, &["autovacuum=off"]].concat());
+    postgres.sql(BLOG);
+    let blog = Blog::leading(super::following(&stage, &postgres), &postgres).await;
+    blog.cached(&async || blog.name(1).await).await;
+    for _ in 0..3 {
+        blog.heartbeat().await;
+    }
+    // Reading a table's entries would wait for this.
+    let locker = connect(&postgres.url()).await.unwrap();
+    locker.batch_execute("BEGIN; LOCK pg_policy").await.unwrap();
+    blog.heartbeat().await;
+    assert!(blog.is_hit(blog.name(1)).await && stage.logged("interrupted") == 0);
 }

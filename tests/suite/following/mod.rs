@@ -1,15 +1,21 @@
 //! Following a real PostgreSQL. `POSTGRES_BIN` chooses its version.
 
 mod catalog;
+mod catching_up;
+mod connecting;
 mod failures;
+mod finer;
+mod limits;
 mod nesting;
 mod rows;
 mod set_up;
+mod upgrades;
 mod visibility;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use cacheable_runtime::__private::admin::{Database, Item};
 use cacheable_runtime::{Builder, Cache, cacheable, deferred};
 use testkit::postgres::{FOLLOWABLE, Postgres};
 use testkit::until;
@@ -45,6 +51,24 @@ fn database(schema: &str) -> Postgres {
 /// `max_lag` is so long that only an eviction can make a test see a new row.
 fn following(stage: &Stage, postgres: &Postgres) -> Builder {
     stage.builder().follow(postgres.url()).max_lag(10 * MINUTE)
+}
+
+/// All that `doctor` says of the database, with a line for each finding.
+async fn doctor(builder: Builder) -> String {
+    let (builder, database) = Database::take_from(builder).unwrap();
+    let findings = database.diagnose(&builder.build().await.unwrap()).await;
+    findings.iter().map(|finding| serde_json::to_string(finding).unwrap() + "\n").collect()
+}
+
+/// What `follow sql` prints for tables, each with a column that it is read by.
+async fn migration(builder: Builder, role: Option<&str>, tables: &[(&str, &str)]) -> Vec<String> {
+    let (builder, database) = Database::take_from(builder).unwrap();
+    let item = |&(table, column): &(&str, &str)| Item {
+        table: table.into(),
+        compared: vec![column.into()],
+        ..Item::default()
+    };
+    database.migration(&builder.build().await.unwrap(), role, tables.iter().map(item).collect()).await.unwrap().lines
 }
 
 async fn connect(url: &str) -> Result<Client, tokio_postgres::Error> {
@@ -126,6 +150,12 @@ impl Blog {
         let truth = deferred(read()).await;
         assert_ne!(before, truth, "{statement}");
         until(statement, async || read().await == truth).await;
+    }
+
+    /// Waits until the follower has looked at the catalog after this call.
+    async fn heartbeat(&self) {
+        let called = std::time::Instant::now();
+        until("a heartbeat", async || self.cache.stats().follow_lag.is_some_and(|lag| lag < called.elapsed())).await;
     }
 
     /// The function runs its body each time, and the log says why.

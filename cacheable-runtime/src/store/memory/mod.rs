@@ -20,7 +20,8 @@ use self::filter::MemoryFilter;
 use self::queues::Queues;
 use self::ttl_hash::MemoryHash;
 use super::types::{
-    EntryId, Found, LockAttempt, LockRequest, Part, RecordCopy, Removal, Saved, Seen, TagState, TtlChange, Writer,
+    EntryId, Found, LockAttempt, LockRequest, Part, RecordCopy, RecordPart, Removal, Saved, Seen, TagState, TtlChange,
+    Writer,
 };
 use super::waiters::QueueSignals;
 use super::{HEARTBEAT_TTL, marks};
@@ -292,16 +293,26 @@ impl MemoryStore {
     }
 
     /// With `new`, it replaces the record first. There is only one follower to write it.
-    pub(super) fn record_copy(&self, new: Option<Vec<u8>>) -> RecordCopy {
-        let mut record = self.record.lock();
-        if let Some(new) = new {
-            *record = new;
-        }
-        RecordCopy {
+    pub(super) fn record_copy(&self, part: RecordPart<'_>) -> RecordCopy {
+        let record = self.record.lock();
+        let mut copy = RecordCopy {
             place: String::new(),
-            bytes: record.clone(),
+            bytes: record.get(..RecordCopy::HEAD_BYTES).unwrap_or_default().to_vec(),
             now: millis(self.clock.now().since(CoarseInstant::PAST)),
+        };
+        if matches!(part, RecordPart::Changes(known) if copy.answers_version() != known.as_bytes()) {
+            copy.bytes.clone_from(&record);
         }
+        copy
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(super) fn replace_record(&self, new: Vec<u8>) -> RecordCopy {
+        match (&mut *self.record.lock(), new.len()) {
+            (record, RecordCopy::HEAD_BYTES) if record.len() > new.len() => record[..new.len()].copy_from_slice(&new),
+            (record, _) => *record = new,
+        }
+        self.record_copy(RecordPart::Head)
     }
 
     /// `None` until its first rebuild begins.

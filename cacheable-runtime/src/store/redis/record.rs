@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 
 use super::Redis;
 use super::script::script;
-use crate::store::types::{RecordCopy, StoreError, StoreResult};
+use crate::store::types::{RecordCopy, RecordPart, StoreError, StoreResult};
 
 impl Redis {
     #[inline]
@@ -18,9 +18,9 @@ impl Redis {
         self.topology.primaries().iter().map(|node| self.place_of(node)).collect()
     }
 
-    pub async fn read_record(&self) -> StoreResult<Vec<RecordCopy>> {
+    pub async fn read_record(&self, part: RecordPart<'_>) -> StoreResult<Vec<RecordCopy>> {
         let places = Some(self.record_places()).filter(|places| !places.is_empty()).ok_or(StoreError::Unavailable)?;
-        try_join_all(places.into_iter().map(|place| self.swap_record(place, &[], &[]))).await
+        try_join_all(places.iter().map(|place| self.on_record(place, part, None)).collect::<Vec<_>>()).await
     }
 
     #[cfg(feature = "postgres")]
@@ -31,16 +31,29 @@ impl Redis {
             return Ok(None);
         }
         let swaps: Vec<_> =
-            changes.iter().map(|(old, new)| self.swap_record(old.place.clone(), &old.bytes, new)).collect();
+            changes.iter().map(|(old, new)| self.on_record(&old.place, RecordPart::Head, Some((old, new)))).collect();
         let copies = try_join_all(swaps).await?;
-        Ok(copies.iter().zip(&changes).all(|(copy, (_, new))| copy.bytes == *new).then_some(copies))
+        let is_written =
+            |(copy, (_, new)): (&RecordCopy, &(_, Vec<u8>))| new.get(..RecordCopy::HEAD_BYTES) == Some(&copy.bytes);
+        Ok(copies.iter().zip(&changes).all(is_written).then_some(copies))
     }
 
-    /// Gives the copy as it is afterwards. With no `new` bytes, it only reads.
-    async fn swap_record(&self, place: String, old: &[u8], new: &[u8]) -> StoreResult<RecordCopy> {
-        let call = script!("clock", "record").call(&[self.names.own("follow", &place, "")]);
-        let call = call.arg(&old[..old.len().min(RecordCopy::VERSION_BYTES)]).arg(new);
+    /// Gives the copy as it is after the change.
+    async fn on_record(
+        &self,
+        place: &str,
+        part: RecordPart<'_>,
+        change: Option<(&RecordCopy, &[u8])>,
+    ) -> StoreResult<RecordCopy> {
+        let mut call = script!("clock", "record").call(&[self.names.own("follow", place, "")]).arg(match part {
+            RecordPart::Head => "*",
+            RecordPart::Changes(known) => known,
+        });
+        if let Some((old, new)) = change {
+            let news = format!("w{}{}", self.origin, RecordCopy::NEWS);
+            call = call.arg(old.version()).arg(new).arg(&self.names.events).arg(news);
+        }
         let (bytes, now) = self.call(place.as_bytes(), call.into()).await?;
-        Ok(RecordCopy { place, bytes, now })
+        Ok(RecordCopy { place: place.to_owned(), bytes, now })
     }
 }

@@ -25,7 +25,8 @@ impl Redis {
         let script = script!("clock", "ttl_hash", "ttl_hash_write");
         let answer: i8 = self
             .on_hash(hash, script, |call| {
-                call.arg(&field.name).arg(&field.text).arg(ttl_argument(field.ttl)).arg(hash.capacity()).arg(token())
+                let call = call.arg(&field.name).arg(&field.text).arg(ttl_argument(field.ttl)).arg(hash.capacity());
+                call.arg(token()).arg(u8::from(hash.announces_renewals())).arg(ttl_argument(hash.ttl()))
             })
             .await?;
         Ok((answer >= 0).then_some(answer == 1))

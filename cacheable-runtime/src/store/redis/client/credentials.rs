@@ -7,13 +7,10 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use redis::{Cmd, RedisConnectionInfo};
-use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::connect_error::ConnectError;
 use crate::error::BoxError;
-
-const PROVIDER_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::tasks::ask_provider;
 
 /// A user and a password, as a [`credentials_provider`](crate::Builder::credentials_provider) gives them.
 #[derive(Clone)]
@@ -110,14 +107,7 @@ async fn read_password(path: &Path) -> Result<String, ConnectError> {
     }
 }
 
-/// In a task, so that a panic in the application's code costs only this attempt.
 async fn ask(provider: Provider) -> Result<Credentials, ConnectError> {
-    let answer = AbortOnDropHandle::new(tokio::spawn(async move { provider().await }));
-    let problem = match timeout(PROVIDER_TIMEOUT, answer).await {
-        Ok(Ok(Ok(credentials))) => return Ok(credentials),
-        Ok(Ok(Err(error))) => format!("failed: {}", error.to_string().escape_debug()),
-        Ok(Err(_)) => "panicked".to_owned(),
-        Err(_) => format!("gave no answer within {PROVIDER_TIMEOUT:?}"),
-    };
-    Err(ConnectError::Outage(format!("the credentials provider {problem}")))
+    let answer = ask_provider(async move { provider().await }).await;
+    answer.map_err(|problem| ConnectError::Outage(format!("the credentials provider {problem}")))
 }
