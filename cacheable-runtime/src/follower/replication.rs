@@ -105,8 +105,9 @@ impl Replication {
 
     /// For a server that is shutting down: confirms all that it sends, until it closes the stream.
     pub async fn confirm_the_rest(mut self) -> Result<(), Problem> {
+        // Each status is answered with a keepalive, which says how far the server has got.
+        self.status.send(0).await?;
         loop {
-            // A keepalive says how far the server has got.
             if let (b'd', mut body) = timeout(TIMEOUT, self.frames.0.next()).await??
                 && body.try_get_u8() == Ok(b'k')
             {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::address::Address;
 use super::changes::{Batch, Effect, Feed};
@@ -26,6 +26,7 @@ const MAX_REPLAY_BYTES: u64 = 1 << 30;
 const LONGEST_VISIBILITY_PAUSE: Duration = Duration::from_millis(20);
 /// Creating a slot takes less than this unless it waits for a transaction.
 const SLOT_PATIENCE: Duration = Duration::from_millis(500);
+const LONGEST_SERVER_STOP: Duration = Duration::from_secs(30);
 const ADMITS_AT_ONCE: usize = 1000;
 
 #[derive(PartialEq)]
@@ -135,7 +136,7 @@ pub(super) async fn lead(follower: &Follower, start: Start, has_had_beat: &Atomi
         replication.status.send(acknowledged.into_inner()).await?;
         return replication.close().await;
     } else if session.control.is_closed() && matches!(Control::connect(&primary).await, Err(Problem::NotRunning)) {
-        let _ = replication.confirm_the_rest().await;
+        let _ = timeout(LONGEST_SERVER_STOP, replication.confirm_the_rest()).await;
     }
     ended
 }
