@@ -42,6 +42,13 @@ mod never_called {
         }
     }
 
+    pub struct Generic<Name, Ids>(Name, Ids);
+
+    impl<Name: std::ops::Deref<Target = str>, Ids: std::ops::Deref<Target = [i64]>> Generic<Name, Ids> {
+        #[cacheable(key = "e", reads = [users(name = &*name), users(id in ids)], ignore(name, ids))]
+        async fn still_compiles(name: Name, ids: &Ids) {}
+    }
+
     #[cacheable(key = "d", reads = [userz])]
     pub async fn no_table() {}
 }

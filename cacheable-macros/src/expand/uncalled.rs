@@ -21,18 +21,21 @@ impl Expansion<'_> {
         let private = self.private(Span::call_site());
         let mut names = Vec::new();
         free_names(&condition.value, &mut names)?;
+        // A parameter can have methods, and can be dereferenced.
+        let is_plain = !condition.is_list && is_place(&condition.value);
         let mut statements = TokenStream::new();
         for mut name in names {
             let each = self.options.each.as_ref();
             if name == "result" && self.result_in(condition).is_some() {
-                let output = self.nameable(&self.function.output).filter(|_| each.is_none())?;
+                let output =
+                    self.nameable(&self.function.output).filter(|ty| each.is_none() && (is_plain || is_known(ty)))?;
                 statements.extend(hygienic!(let __shape = #private::probe::<#output>().shape();));
                 continue;
             } else if let Some(each) = each.filter(|each| each.item == name) {
                 name = each.list.clone();
             }
             let argument = self.function.argument(&name.to_string()).filter(|argument| argument.cfgs.is_empty())?;
-            let ty = self.nameable(argument.ty.as_ref()?)?;
+            let ty = self.nameable(argument.ty.as_ref()?).filter(|ty| is_plain || is_known(ty))?;
             statements.extend(quote!(let #name = #private::no_argument::<#ty>()?;));
         }
         Some(statements)
@@ -52,14 +55,17 @@ impl Expansion<'_> {
                 let is_parameter = parameters.any(|parameter| named.path.is_ident(&parameter.ident));
                 let mut modules = named.path.segments.iter().rev().skip(1);
                 let is_associated = modules.any(|segment| segment.ident.to_string().starts_with(char::is_uppercase));
-                if is_parameter || is_associated || named.path.is_ident("Self") {
+                let is_one_letter = named.path.get_ident().is_some_and(|name| name.to_string().len() == 1);
+                if is_parameter || is_associated || is_one_letter || named.path.is_ident("Self") {
                     return None;
                 }
                 let last = named.path.segments.last_mut()?;
                 let PathArguments::AngleBracketed(generics) = &mut last.arguments else { return Some(ty) };
-                if last.ident == "Result" && generics.args.len() == 2 {
+                let types =
+                    generics.args.iter().filter(|argument| matches!(argument, GenericArgument::Type(_))).count();
+                if last.ident == "Result" && (types, generics.args.len()) == (2, 2) {
                     generics.args[1] = parse_quote!(());
-                } else if last.ident != "Result" && !is_one_of(&last.ident, CONTAINERS) {
+                } else if types != 1 || !(last.ident == "Result" || is_one_of(&last.ident, CONTAINERS)) {
                     return None;
                 }
                 for argument in &mut generics.args {
@@ -78,6 +84,34 @@ impl Expansion<'_> {
 
 fn is_one_of(name: &Ident, names: &[&str]) -> bool {
     names.iter().any(|known| name == known)
+}
+
+/// Whether its methods are the standard library's.
+fn is_known(ty: &Type) -> bool {
+    match ty {
+        Type::Reference(reference) => is_known(&reference.elem),
+        Type::Slice(_) => true,
+        Type::Path(named) => named.path.segments.last().is_some_and(|last| match &last.arguments {
+            PathArguments::AngleBracketed(_) if is_one_of(&last.ident, &["BTreeSet", "HashSet", "Vec", "VecDeque"]) => {
+                true
+            }
+            PathArguments::AngleBracketed(generics) => {
+                generics.args.iter().any(|argument| matches!(argument, GenericArgument::Type(inner) if is_known(inner)))
+            }
+            _ => last.ident == "str" || is_one_of(&last.ident, PRIMITIVES),
+        }),
+        _ => false,
+    }
+}
+
+/// A variable, or a field of one.
+fn is_place(expression: &Expr) -> bool {
+    match expression {
+        Expr::Field(field) => is_place(&field.base),
+        Expr::Group(inner) => is_place(&inner.expr),
+        Expr::Reference(inner) => is_place(&inner.expr),
+        _ => matches!(expression, Expr::Path(_)),
+    }
 }
 
 fn is_primitive(ty: &Type) -> bool {

@@ -212,7 +212,8 @@ impl Member {
         // `ALTER COLUMN … TYPE … USING` can write new values under the old type.
         let has_new_values = now.file != then.file && now.column_entries.last_writes != then.column_entries.last_writes;
         (self.oid, now.meaning, self.is_distributed) == (earlier.oid, then.meaning, earlier.is_distributed)
-            && (&self.identity, &self.surroundings) == (&earlier.identity, &earlier.surroundings)
+            && (&self.name, &self.identity, &self.surroundings)
+                == (&earlier.name, &earlier.identity, &earlier.surroundings)
             && is_explained(now.own_entry, then.own_entry)
             && is_explained(now.column_entries, then.column_entries)
             && !has_new_values
@@ -254,9 +255,16 @@ impl Column {
 impl Table {
     /// It changes with any DDL that could change a query's answer, or what the stream says of it.
     pub fn fingerprint(&self) -> u64 {
+        // Two schemas can swap their names.
+        let is_ambiguous = self.columns.len() > 1;
         let stamps = self.members.iter().flat_map(|member| {
             let around = member.surroundings.as_ref().map(|around| around.stamp.as_str());
-            [Some(member.stamp.as_str()), around, member.is_distributed.then_some("distributed")]
+            [
+                Some(member.stamp.as_str()),
+                around,
+                member.is_distributed.then_some("distributed"),
+                is_ambiguous.then_some(&*member.name),
+            ]
         });
         xxh3_64(stamps.flatten().collect::<Vec<_>>().join(" ").as_bytes())
     }

@@ -21,7 +21,6 @@ const USED: &[(&str, &str)] = &[
     ("password", "PGPASSWORD"),
     ("port", "PGPORT"),
     ("require_auth", "PGREQUIREAUTH"),
-    ("requiressl", "PGREQUIRESSL"),
     ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
     ("sslcert", "PGSSLCERT"),
     ("sslcertmode", "PGSSLCERTMODE"),
@@ -38,7 +37,7 @@ const REFUSED: &[(&str, &str)] =
 /// They tune an application's connections, or its driver, and mean nothing for the follower's.
 const IGNORED: &str = "application_name client_encoding connect_timeout connection_limit fallback_application_name \
     gssdelegation gsslib keepalives keepalives_count keepalives_idle keepalives_interval keepalives_retries krbsrvname \
-    load_balance_hosts max_protocol_version min_protocol_version passfile pool_timeout schema ssl_max_protocol_version \
+    load_balance_hosts max_protocol_version min_protocol_version passfile pool_timeout requiressl schema ssl_max_protocol_version \
     sslcompression sslnegotiation statement-cache-capacity supa target_session_attrs tcp_user_timeout";
 /// As sqlx spells them.
 const ALIASES: &[(&str, &str)] = &[
@@ -69,6 +68,9 @@ impl Options {
                 options.0.insert((*name).to_owned(), value);
             }
         }
+        if variable("PGREQUIRESSL").as_deref() == Some("1") && options.get("sslmode").is_none() {
+            options.add("requiressl", "1".to_owned())?;
+        }
         match REFUSED.iter().find(|(name, _)| options.get(name).is_some()) {
             Some((name, variable_name)) => Err(format!("`{name}` and {variable_name} are not supported")),
             None => Ok(options),
@@ -89,7 +91,9 @@ impl Options {
         if let Some(setting) = name.strip_prefix("options[").and_then(|rest| rest.strip_suffix(']')) {
             let escaped = value.replace('\\', "\\\\").replace(' ', "\\ ");
             *self.0.entry("options".to_owned()).or_default() += &format!(" -c {setting}={escaped}");
-        } else if (name, &*value) == ("ssl", "true") {
+        } else if value.is_empty() && ["sslmode", "channel_binding"].contains(&name) {
+            return Err(format!("`{name}` is empty"));
+        } else if matches!((name, &*value), ("ssl", "true") | ("requiressl", "1")) {
             self.0.insert("sslmode".to_owned(), "require".to_owned());
         } else if name == "pgbouncer" {
             return Err("this URL leads to a pooler: give the database's direct address".to_owned());
@@ -207,6 +211,7 @@ mod tests {
             ("", "expected a URL"),
             ("mysql://u:hunter2@h/d?a=b", "expected a URL"),
             ("password='hunter2", "not closed"),
+            ("postgres://h?sslmode=", "is empty"),
             ("postgres://u:hunter2@h?sslcrldir=x", "not supported"),
             ("postgres://u:hunter2@h:6543?pgbouncer=true", "pooler"),
         ] {

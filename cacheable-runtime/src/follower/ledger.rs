@@ -44,9 +44,8 @@ impl Ledger {
 
     /// For a roster without tokens, so that nothing before `position` matters.
     pub fn start_afresh(&mut self, source: String, position: u64) {
-        let published = if self.record.source == source { self.record.published } else { (0, 0) };
         let epoch = crate::random::nonce();
-        self.record = Record { epoch, source, position, acknowledged: position, published, ..Record::default() };
+        self.record = Record { epoch, source, position, acknowledged: position, ..Record::default() };
         self.complete_at = self.copies.iter().map(|copy| copy.now).collect();
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::types::Type;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::catalog::{self, Member, Table};
 use super::control::Control;
@@ -217,7 +216,7 @@ const PUBLIC_MAY_EMIT: &str = "
 
 /// The event trigger that keeps the publication's tables updatable, unless it is there.
 async fn guard(control: &Control, publication: &str) -> Result<Option<String>, Problem> {
-    let name = format!("keep_updatable_{:08x}", xxh3_64(publication.as_bytes()) as u32);
+    let name = format!("{publication:.50}_guard");
     let exists =
         !control.rows("SELECT FROM pg_event_trigger WHERE evtname = $1", &[(&name, Type::TEXT)]).await?.is_empty();
     let text = || {

@@ -33,7 +33,7 @@ pub(super) struct Roster {
     /// Of the hash of requests, and when that was read.
     version: (String, Instant),
     created_at: Instant,
-    has_new_members: bool,
+    needs_plan: bool,
     has_unrecorded_members: bool,
 }
 
@@ -77,7 +77,7 @@ impl Roster {
             last_id: 0,
             version: (String::new(), Instant::now()),
             created_at: Instant::now(),
-            has_new_members: true,
+            needs_plan: true,
             has_unrecorded_members: true,
         };
         for (name, mut answer) in answers {
@@ -118,7 +118,7 @@ impl Roster {
                 self.add(name, dependency, None);
             }
         }
-        (self.has_new_members, self.has_unrecorded_members) = (true, true);
+        (self.needs_plan, self.has_unrecorded_members) = (true, true);
         Ok(true)
     }
 
@@ -130,10 +130,16 @@ impl Roster {
             }
         }
         let names = self.by_name.values().map(|followed| &followed.dependency.table).collect();
+        let published = self.watch.published;
         let earlier = self.watch.refresh(control, &source.publication, &names).await?;
-        if earlier.is_empty() && !std::mem::take(&mut self.has_new_members) {
+        if self.watch.published != published {
+            // A table can have been published just before the last look read it, and its writers taken for complete.
+            self.by_name.values_mut().for_each(|followed| followed.awaited_beat = None);
+        }
+        if earlier.is_empty() && !self.needs_plan {
             return Ok(None);
         }
+        self.needs_plan = self.by_name.values().any(Followed::is_unhashed);
         let mut plan = Plan::default();
         let mut fingerprints = BTreeMap::new();
         for followed in self.by_name.values_mut() {
@@ -145,15 +151,10 @@ impl Roster {
             });
             followed.compare(table, now, maintained);
             if !matches!(followed.state(), Some(State::Refused(_))) {
-                // A policy can read any column.
-                let selected = if table.members.iter().any(|member| member.has_row_security) {
-                    Arc::new(Dependency { selected: Vec::new(), ..Dependency::clone(&followed.dependency) })
-                } else {
-                    Arc::clone(&followed.dependency)
-                };
+                let planned = Arc::new(followed.as_planned(table));
                 table
                     .leaves()
-                    .for_each(|leaf| plan.entry(leaf.oid).or_default().push((followed.id, Arc::clone(&selected))));
+                    .for_each(|leaf| plan.entry(leaf.oid).or_default().push((followed.id, Arc::clone(&planned))));
             }
         }
         Ok(Some(plan))
@@ -249,6 +250,20 @@ impl Followed {
 
     pub fn is_unhashed(&self) -> bool {
         matches!(self.state(), Some(State::Unhashed(_)))
+    }
+
+    /// What decides which changes of the table count.
+    fn as_planned(&self, table: &Table) -> Dependency {
+        let mut planned = Dependency::clone(&self.dependency);
+        // A policy can read any column.
+        if table.members.iter().any(|member| member.has_row_security) {
+            planned.selected.clear();
+        }
+        // Entries have this token in their tags, so not only new rows count.
+        if self.is_unhashed() {
+            planned.filter = None;
+        }
+        planned
     }
 
     /// `maintained` is the table's fingerprint from before some maintenance.

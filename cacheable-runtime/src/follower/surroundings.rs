@@ -22,7 +22,7 @@ pub(super) struct Surroundings {
 }
 
 /// Users' objects have ids from 16384 on. The catalog does not say what a function's body calls, so a view or a policy that
-/// uses one function of theirs depends on all of them.
+/// uses one function of theirs depends on all of them. The ids 2705 to 2710 are those of `pg_has_role`.
 fn query() -> String {
     format!("
     WITH RECURSIVE readers AS (
@@ -54,7 +54,9 @@ fn query() -> String {
         UNION ALL SELECT member, attrelid, concat_ws(' ', attrelid, attnum, a.xmin) FROM types
             JOIN pg_type t ON t.oid = types.oid JOIN pg_attribute a ON attrelid = typrelid
         UNION ALL SELECT member, NULL, {FUNCTIONS} FROM callers
-        UNION ALL SELECT DISTINCT member, NULL::oid, {ROLES} FROM policies
+        UNION ALL SELECT member, NULL, {ROLES} FROM (SELECT member FROM policies UNION TABLE callers
+            UNION SELECT oid FROM pg_class WHERE oid = ANY ($1) AND relrowsecurity
+            UNION SELECT member FROM views JOIN pg_rewrite r ON r.oid = rule WHERE ev_action::text ~ ':funcid 27(0[5-9]|10) ') AS by_role
     )
     SELECT member, string_agg(stamp, '/' ORDER BY stamp), array_remove(array_agg(DISTINCT relation), NULL)
     FROM stamps GROUP BY member")

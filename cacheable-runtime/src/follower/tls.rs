@@ -38,8 +38,8 @@ struct Verifier {
 
 #[derive(Debug)]
 struct Roots {
-    anchors: RootCertStore,
-    /// As the file has them. The system's are not among these.
+    /// The system's, if none are given.
+    system: RootCertStore,
     given: Vec<CertificateDer<'static>>,
     revoked: Vec<CertRevocationList<'static>>,
 }
@@ -51,7 +51,6 @@ impl Tls {
         let mode = match options.get("sslmode").map(str::to_ascii_lowercase) {
             Some(mode) => mode,
             None if trusts_system => "verify-full".to_owned(),
-            None if options.get("requiressl") == Some("1") => "require".to_owned(),
             None => "prefer".to_owned(),
         };
         let (is_required, must_verify) = match &*mode {
@@ -118,13 +117,12 @@ fn read_pem<T: PemObject>(options: &Options, option: &str, default: &str) -> Res
 
 impl Roots {
     fn of(given: Option<Vec<CertificateDer<'static>>>, options: &Options) -> Result<Self, String> {
-        let mut anchors = if given.is_some() { RootCertStore::empty() } else { crate::tls::system_roots() };
+        let system = if given.is_some() { RootCertStore::empty() } else { crate::tls::system_roots() };
         let given = given.unwrap_or_default();
-        anchors.add_parsable_certificates(given.iter().cloned());
         let lists = read_pem::<CertificateRevocationListDer<'_>>(options, "sslcrl", "root.crl")?.unwrap_or_default();
         let revoked = lists.iter().map(|list| OwnedCertRevocationList::from_der(list).map(Into::into));
         Ok(Self {
-            anchors,
+            system,
             given,
             revoked: revoked.collect::<Result<_, _>>().map_err(|error| format!("`sslcrl`: {error}"))?,
         })
@@ -157,7 +155,11 @@ impl Roots {
         let revocation = RevocationOptionsBuilder::new(&lists).ok();
         let revocation =
             revocation.map(|builder| builder.with_expiration_policy(webpki::ExpirationPolicy::Enforce).build());
-        let (anchors, usage) = (&self.anchors.roots, webpki::KeyUsage::server_auth());
+        // The library does not look at the dates of a CA that it is told to trust.
+        let mut anchors = self.system.clone();
+        let is_valid = |root: &&CertificateDer<'_>| parse(root).is_ok_and(|root| root.validity().is_valid());
+        anchors.add_parsable_certificates(self.given.iter().filter(is_valid).cloned());
+        let (anchors, usage) = (&anchors.roots, webpki::KeyUsage::server_auth());
         let verified = webpki::EndEntityCert::try_from(certificate).and_then(|certificate| {
             certificate.verify_for_usage(algorithms.all, anchors, intermediates, now, usage, revocation, None).map(drop)
         });
@@ -169,9 +171,16 @@ fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>,
     X509Certificate::from_der(certificate).map(|(_, parsed)| parsed).map_err(|_| CertificateError::BadEncoding.into())
 }
 
-fn verify_name(certificate: &CertificateDer<'_>, name: &ServerName<'_>) -> Result<(), rustls::Error> {
+fn verify_name<'a>(
+    certificate: &CertificateDer<'_>,
+    mut issuers: impl Iterator<Item = &'a CertificateDer<'a>>,
+    name: &ServerName<'_>,
+) -> Result<(), rustls::Error> {
     let parsed = parse(certificate)?;
-    if !matches!(parsed.subject_alternative_name(), Ok(None)) {
+    // Nothing holds the common name against a CA's limits on names.
+    let is_limited =
+        issuers.any(|issuer| parse(issuer).is_ok_and(|issuer| !matches!(issuer.name_constraints(), Ok(None))));
+    if is_limited || !matches!(parsed.subject_alternative_name(), Ok(None)) {
         return verify_server_name(&ParsedCertificate::try_from(certificate)?, name);
     }
     let host = name.to_str();
@@ -210,7 +219,7 @@ impl ServerCertVerifier for Verifier {
             roots.vouch_for(certificate, intermediates, self.algorithms, now)?;
         }
         if self.checks_name {
-            verify_name(certificate, name)?;
+            verify_name(certificate, self.roots.iter().flat_map(|roots| &roots.given).chain(intermediates), name)?;
         }
         Ok(ServerCertVerified::assertion())
     }

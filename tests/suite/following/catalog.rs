@@ -79,6 +79,7 @@ async fn a_name_without_a_schema_covers_every_schema(stage: Stage) {
     blog.assert_follows(&postgres, &name, "UPDATE app.users SET name = 'New'").await;
     blog.query("SET search_path = public").await;
     blog.assert_follows(&postgres, &name, "UPDATE public.users SET name = 'Other'").await;
+    blog.assert_notices(&postgres, &name, "ALTER SCHEMA public RENAME TO old; ALTER SCHEMA app RENAME TO public").await;
 }
 
 async fn views_policies_and_inner_types_are_watched(stage: Stage) {
@@ -101,6 +102,12 @@ async fn views_policies_and_inner_types_are_watched(stage: Stage) {
     ] {
         blog.assert_notices(&postgres, async || blog.of_users(query).await, statement).await;
     }
+    postgres.sql("DROP POLICY shown ON users");
+    blog.heartbeat().await;
+    blog.assert_notices(&postgres, async || blog.of_users(as_app).await, "ALTER ROLE app NOBYPASSRLS").await;
+    postgres.sql("ALTER TABLE users DISABLE ROW LEVEL SECURITY; CREATE VIEW for_staff AS SELECT name FROM users WHERE pg_has_role('app', 'staff', 'member')");
+    blog.heartbeat().await;
+    blog.assert_notices(&postgres, async || blog.of_users("TABLE for_staff").await, "GRANT staff TO app").await;
 }
 
 async fn ddl_on_partitions_evicts_all(stage: Stage) {

@@ -79,7 +79,8 @@ async fn no_later_migration_makes_updates_fail(stage: Stage) {
         "CREATE TABLE users (id int8 PRIMARY KEY, name text); INSERT INTO users VALUES (1, 'Ada');
          CREATE TABLE posts (id int8 PRIMARY KEY, author_id int8, title text, twice int8 GENERATED ALWAYS AS (id * 2) STORED);
          INSERT INTO posts VALUES (10, 1, 'Notes'), (20, 2, 'Tales'); CREATE TABLE countries (code text);
-         CREATE TABLE events (id int PRIMARY KEY) PARTITION BY RANGE (id)",
+         CREATE TABLE events (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE admins () INHERITS (users);
+         INSERT INTO admins VALUES (2, 'Bob')",
     );
     let given = [("users", "id"), ("posts", "author_id"), ("countries", "code"), ("events", "id")];
     assert_eq!(postgres.script(&migration(following(&stage, &postgres), None, &given).await.join("\n")), "");
