@@ -46,78 +46,50 @@
 
 #![warn(missing_docs)]
 
-// From the top down. `docs/architecture.md` has the map.
+// Each folder imports only from those below it, which `tests/layers.rs` checks.
 
-// What users and generated code call.
-mod handle;
+// What users call.
+mod api;
+// What generated code calls.
 mod macro_support;
-mod refresh;
-
-// The paths.
-mod fill;
-mod read;
-mod reporting;
-mod write;
-
-// What they work on.
-mod context;
-mod inner;
-mod target;
-
-// The components of a cache.
-mod access;
-mod audit;
+// One read or write, from start to end.
+mod call;
+// A cache's components, and what a call inherits.
+mod state;
+// Stats, the monitor and audits.
+mod observe;
+// Following a database.
+mod follow;
+// The mode and the lists of callers.
+mod control;
+// Delivering evictions, and repeating them.
+mod invalidation;
+// Filters of the ids that exist.
 mod filter;
-#[cfg(feature = "postgres")]
-mod follower;
-mod following;
-mod hot_keys;
-mod invalidator;
+// How many bodies run at once.
 mod limiter;
-mod monitor;
+// What this process holds of a shared store.
 mod near;
-mod recovery;
-mod single_flight;
-mod switch;
-mod turns;
-
 // Where entries are kept.
 mod store;
-mod table;
-
-// No I/O.
-mod arguments;
-mod codec;
-mod dependency;
+// What a reader and an entry must agree on.
 mod entry;
-mod error;
-mod instance;
+// The hash table in memory.
+mod table;
+// The settings of a running cache.
+mod config;
+// An entry's bytes in Redis.
+mod format;
+// What a value was made from.
+mod inputs;
+// One function's options and counters.
+mod function;
+// Keys and tags.
 mod key;
-mod metrics;
-mod miss_streak;
-mod namespace;
-mod overrides;
-mod plan;
-mod policy;
-mod queued;
-mod random;
-mod read_set;
-mod rules;
-mod shape;
-mod size_estimate;
-mod tasks;
-mod time;
-#[cfg(feature = "tls")]
-mod tls;
-mod trace;
-mod transaction_state;
-mod tuning;
-mod type_names;
-
-#[cfg(test)]
-mod interleavings;
-#[cfg(test)]
-mod switch_point;
+// Encoding values, and checking them.
+mod value;
+// Errors, time and tasks.
+mod base;
 
 /// Evicts keys or tags after an async function has run.
 ///
@@ -190,51 +162,50 @@ pub use cacheable_macros::key;
 /// For [`Builder::redis_config`].
 pub use deadpool_redis;
 
-pub use crate::access::{Caller, Listing};
-pub use crate::codec::Codec;
-pub use crate::error::{Error, ErrorKind, Overloaded};
-pub use crate::filter::Filter;
 #[cfg(feature = "tower")]
-pub use crate::handle::caught_up_layer::{CaughtUp, CaughtUpLayer};
+pub use crate::api::caught_up_layer::{CaughtUp, CaughtUpLayer};
 #[cfg(feature = "tower")]
-pub use crate::handle::guard::{Guard, GuardLayer};
+pub use crate::api::guard::{Guard, GuardLayer};
+pub use crate::api::loader::{Loader, Progress, WarmUp};
 #[cfg(feature = "tower")]
-pub use crate::handle::namespace_layer::{NamespaceLayer, Namespaced, NamespacedBody};
-pub use crate::handle::{
-    Builder, Callers, EntryHandle, FilterHandle, LockGuard, Settings, deferred, deferred_with_hits,
-};
+pub use crate::api::namespace_layer::{NamespaceLayer, Namespaced, NamespacedBody};
+pub use crate::api::{Builder, Callers, EntryHandle, FilterHandle, LockGuard, Settings, deferred, deferred_with_hits};
 #[cfg(feature = "postgres")]
-pub use crate::handle::{check_all_reads, check_reads, with_following_cache};
-pub use crate::inner::Cache;
+pub use crate::api::{check_all_reads, check_reads, with_following_cache};
+pub use crate::base::error::{Error, ErrorKind, Overloaded};
+pub use crate::config::Mode;
+pub use crate::control::callers::{Caller, Listing};
+pub use crate::filter::Filter;
+pub use crate::function::overrides::Overrides;
+pub use crate::function::policy::Policy;
 pub use crate::key::Key;
-pub use crate::metrics::{Counts, Stats};
-pub use crate::monitor::{Alarm, Monitor, Ranked, Traffic};
-pub use crate::overrides::Overrides;
-pub use crate::policy::Policy;
-pub use crate::refresh::{Loader, Progress, WarmUp};
+pub use crate::observe::monitor::{Alarm, Monitor, Ranked, Traffic};
+pub use crate::observe::stats::{Counts, Stats};
+pub use crate::state::cache::Cache;
 pub use crate::store::FilterStatus;
 pub use crate::store::redis::Credentials;
-pub use crate::tuning::Mode;
+pub use crate::value::Codec;
 
 /// What generated code and `cacheable-cli` call. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
     pub use inventory;
 
-    pub use crate::arguments::{CopyIntoTask, Opaque, argument, moves_into_task};
-    pub use crate::dependency::{Declaration, Read, column, item, kind, kind_of, no_argument};
-    pub use crate::handle::admin;
+    pub use crate::api::admin;
+    pub use crate::call::write::Changes;
+    pub use crate::entry::call_options::keep;
+    pub use crate::follow::dependency::{Declaration, Read};
+    pub use crate::function::policy::Policy;
+    pub use crate::function::registry::{Site, name_of};
+    pub use crate::function::return_type::probe;
+    pub use crate::key::column::{column, item, kind, kind_of, no_argument};
     pub use crate::key::{KeyBuilder, part};
+    pub use crate::macro_support::arguments::{CopyIntoTask, Opaque, argument, moves_into_task};
     pub use crate::macro_support::{LocalResult, LookupResult, Reads};
-    pub use crate::metrics::{Site, name_of};
-    pub use crate::policy::Policy;
-    pub use crate::rules::keep;
-    pub use crate::shape::probe;
+    pub use crate::state::target::Target;
+    pub use crate::state::transaction::{TransactionState, inspect};
     #[cfg(feature = "simulation")]
     pub use crate::store::simulated as simulation;
-    pub use crate::target::Target;
-    pub use crate::transaction_state::{TransactionState, inspect};
-    pub use crate::write::Changes;
 
     /// The name of a closure's type, which holds the type arguments of the function around it.
     pub fn instance_of<Closure>(_: Closure) -> &'static str {

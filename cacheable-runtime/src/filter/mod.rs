@@ -17,13 +17,13 @@ use tokio::time::timeout;
 
 pub use self::spec::Filter;
 use self::spec::{Kind, member_text};
-use crate::error::{BoxError, Error, ErrorKind};
+use crate::base::error::{BoxError, Error, ErrorKind};
+use crate::base::tasks::Tasks;
+use crate::config::{Config, call_hook};
+use crate::function::policy::LONGEST;
 use crate::key::Key;
-use crate::namespace::plain_name;
-use crate::policy::LONGEST;
+use crate::key::namespace::plain_name;
 use crate::store::{FilterRef, FilterStatus, Job, Layout, Members, Membership, Removal, Store, StoreResult};
-use crate::tasks::Tasks;
-use crate::tuning::{Tuning, call_hook};
 
 /// Spares the database a source that keeps failing.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
@@ -77,12 +77,12 @@ impl Filters {
     }
 
     /// Starts a task for each filter that rebuilds itself from a source.
-    pub fn start_rebuilds(&self, tuning: &Tuning, tasks: &Tasks) {
+    pub fn start_rebuilds(&self, config: &Config, tasks: &Tasks) {
         for filter in self.known.values().filter(|filter| filter.spec.source.is_some()) {
-            let tuning = Arc::new(tuning.clone());
+            let config = Arc::new(config.clone());
             tasks.repeat_at_home(filter, move |filter| {
-                let tuning = Arc::clone(&tuning);
-                async move { Some(filter.rebuild_if_due(&tuning).await) }
+                let config = Arc::clone(&config);
+                async move { Some(filter.rebuild_if_due(&config).await) }
             });
         }
     }
@@ -225,8 +225,8 @@ impl LiveFilter {
     }
 
     /// One process at a time does this. Says when to look again.
-    async fn rebuild_if_due(&self, tuning: &Tuning) -> Duration {
-        let pause = tuning.filter_poll_interval().min(self.rebuild_interval() / 4);
+    async fn rebuild_if_due(&self, config: &Config) -> Duration {
+        let pause = config.filter_poll_interval().min(self.rebuild_interval() / 4);
         if let Some(source) = &self.spec.source
             && self.is_due().await
             && let Ok(Job::Leader(lease)) = self.store.try_lead(&format!("filter:{}", self.name())).await
@@ -234,7 +234,7 @@ impl LiveFilter {
             && self.is_due().await
         {
             let rebuild = async {
-                let rebuilt = lease.guard(self.rebuild(|| with_timeout(source(), tuning.max_hold))).await;
+                let rebuilt = lease.guard(self.rebuild(|| with_timeout(source(), config.max_hold))).await;
                 rebuilt.unwrap_or_else(|| Err(self.failed("this process lost the lock")))
             };
             match AssertUnwindSafe(rebuild).catch_unwind().await {
@@ -243,7 +243,7 @@ impl LiveFilter {
                     return pause;
                 }
                 // Only the error's source can quote a member.
-                Ok(Err(error)) if !tuning.logs_keys => tracing::warn!(%error, "a filter's rebuild failed"),
+                Ok(Err(error)) if !config.logs_keys => tracing::warn!(%error, "a filter's rebuild failed"),
                 Ok(Err(error)) => tracing::warn!(error = &error as &dyn std::error::Error, "a filter's rebuild failed"),
                 Err(_) => tracing::error!(filter = self.name(), "the filter's source panicked"),
             }

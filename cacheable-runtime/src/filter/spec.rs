@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures_util::stream::{BoxStream, Stream, StreamExt};
 
-use crate::error::{BoxError, Error};
+use crate::base::error::{BoxError, Error};
+use crate::function::policy::LONGEST;
 use crate::key::{check_name, text_of};
-use crate::policy::LONGEST;
 use crate::store::Layout;
 
 type Source = Arc<dyn Fn() -> BoxStream<'static, Result<String, BoxError>> + Send + Sync>;

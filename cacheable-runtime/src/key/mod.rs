@@ -1,9 +1,12 @@
 //! Keys, built on the stack, in which no argument can pass for another.
 
+pub(crate) mod column;
 mod hidden_tag;
 mod lists;
+pub(crate) mod namespace;
 mod number;
 mod part;
+pub(crate) mod row_tag;
 
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
@@ -18,8 +21,8 @@ use self::number::LastNumber;
 pub(crate) use self::part::Compound;
 pub(crate) use self::part::Direct;
 pub use self::part::part;
-use crate::codec::canonical;
-use crate::error::Error;
+use crate::base::error::Error;
+use crate::value::canonical;
 
 const INLINE_BYTES: usize = 80;
 const MAX_BYTES: usize = 1024;

@@ -12,9 +12,9 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::pool::{Permit, PermitPool, Ticket};
-use crate::metrics::Site;
-use crate::time::{Clock, CoarseInstant};
-use crate::tuning::Tuning;
+use crate::base::time::{Clock, CoarseInstant};
+use crate::config::Config;
+use crate::function::registry::Site;
 
 /// Bounds the tasks of `background = true`. A reload that finds none free is left to a later call.
 const MAX_BACKGROUND_RELOADS: usize = 1024;
@@ -67,13 +67,13 @@ pub(crate) struct LimiterPermits {
 pub(crate) struct GaveUp;
 
 impl LoadLimiter {
-    pub fn new(tuning: &Tuning) -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
             by_function: Mutex::default(),
-            unlocked: PermitPool::new(tuning.max_unlocked_loads, tuning.clock),
+            unlocked: PermitPool::new(config.max_unlocked_loads, config.clock),
             last_unlocked_start: Mutex::new(Instant::now()),
             background: Arc::new(Semaphore::new(MAX_BACKGROUND_RELOADS)),
-            clock: tuning.clock,
+            clock: config.clock,
         }
     }
 

@@ -12,19 +12,19 @@ use foldhash::{HashMap, HashSet};
 use tracing::{Instrument, Span};
 
 use super::read::{LookupResult, MissOptions, Shedding};
-use crate::codec::{Typed, Value};
+use crate::base::error::Overloaded;
+use crate::call::read::local_hit::{self, Reader};
+use crate::call::read::many::{self, Resolved};
+use crate::call::read::{Caller, Load, Request, no_load};
 use crate::entry::Declared;
-use crate::error::Overloaded;
+use crate::entry::call_options::{HidesErrors, WithRules};
+use crate::function::policy::Policy;
+use crate::function::registry::Site;
+use crate::function::return_type::{RequiredForm, Shape};
+use crate::inputs::read_set::Inputs;
 use crate::key::Key;
-use crate::metrics::Site;
-use crate::policy::Policy;
-use crate::read::local_hit::{self, Reader};
-use crate::read::many::{self, Resolved};
-use crate::read::{Caller, Load, Request, no_load};
-use crate::read_set::Inputs;
-use crate::rules::{HidesErrors, WithRules};
-use crate::shape::{RequiredForm, Shape};
-use crate::target::Target;
+use crate::state::target::Target;
+use crate::value::{Typed, Value};
 
 #[diagnostic::on_unimplemented(
     message = "a batch returns a map from ids to values, or a `Result` of one",
@@ -195,7 +195,7 @@ where
         (self.runner.missing.iter().cloned().collect(), self)
     }
 
-    /// The counterpart of [`read::load`](crate::read::load).
+    /// The counterpart of [`read::load`](crate::call::read::load).
     pub async fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> F::Output {
         let Self { runner: BatchPermit { asked, mut found, missing, resolved, .. }, rules, hides } = self;
         let Resolved { places, permits, room, bare_context, .. } = resolved;

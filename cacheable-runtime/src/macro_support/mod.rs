@@ -2,6 +2,7 @@
 //!
 //! These types know the function's return type. They erase it and hand over to `read` and `write`.
 
+pub(crate) mod arguments;
 mod batch;
 mod read;
 mod reads;

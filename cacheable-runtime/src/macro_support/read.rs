@@ -12,22 +12,22 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::codec::{Typed, Value};
-use crate::context::Context;
-use crate::dependency::ItemTokens;
+use crate::base::error::Overloaded;
+use crate::call::read::local_hit::{self, Reader};
+use crate::call::read::{self, Caller, LoadPermit, Outcome, Request};
 use crate::entry::Declared;
-use crate::error::Overloaded;
+use crate::entry::call_options::{HidesErrors, WithRules};
+use crate::function::policy::Policy;
+use crate::function::registry::Site;
+use crate::function::return_type::{Form, Shape};
+use crate::key::row_tag::ItemTokens;
 use crate::key::{Key, text_of};
 use crate::limiter::LimiterPermits;
-use crate::metrics::Site;
-use crate::policy::Policy;
-use crate::queued;
-use crate::read::local_hit::{self, Reader};
-use crate::read::{self, Caller, LoadPermit, Outcome, Request};
-use crate::rules::{HidesErrors, WithRules};
-use crate::shape::{Form, Shape};
+use crate::state::context::Context;
+use crate::state::target::Target;
+use crate::store::reload_message;
 use crate::table::CompactKey;
-use crate::target::Target;
+use crate::value::{Typed, Value};
 
 /// Method resolution finds its own methods if the value is an `Arc`, and otherwise those of [`AnyReader`].
 pub struct ArcReader<'a, F, T: 'static> {
@@ -175,7 +175,7 @@ impl MissOptions {
     /// An argument that JSON cannot hold leaves the reload to the caller.
     pub fn queue<A: Serialize + ?Sized>(&mut self, name: &'static str, argument: &A) -> &mut Self {
         if let Some(request) = &mut self.0 {
-            request.queue = queued::encode(request.namespace(), argument).ok().map(|argument| (name, argument));
+            request.queue = reload_message::encode(request.namespace(), argument).ok().map(|argument| (name, argument));
         }
         self
     }

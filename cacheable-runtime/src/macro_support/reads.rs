@@ -2,14 +2,16 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::context::Context;
-use crate::dependency::{Declaration, ItemTokens, Read, ValueType};
-use crate::following::{Asker, Tokens};
+use crate::follow::dependency::{Declaration, Read};
+use crate::follow::status::{Asker, Tokens};
+use crate::function::policy::{Policy, Standing};
+use crate::function::registry::Warning;
 use crate::key::Key;
-use crate::metrics::Warning;
-use crate::policy::{Policy, Standing};
-use crate::target::Target;
-use crate::transaction_state::TransactionState;
+use crate::key::column::ValueType;
+use crate::key::row_tag::ItemTokens;
+use crate::state::context::Context;
+use crate::state::target::Target;
+use crate::state::transaction::TransactionState;
 
 /// What the follower says of a function's dependencies, for one call.
 #[doc(hidden)]

@@ -4,15 +4,15 @@ use std::marker::PhantomData;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
-use crate::codec::{Typed, Value};
+use crate::call::write::detach::detach;
+use crate::call::write::{Changes, Write};
+use crate::entry::call_options::WithRules;
 use crate::entry::{Declared, EntrySpec, Loaded};
+use crate::function::policy::Policy;
+use crate::function::return_type::{Form, Shape};
+use crate::inputs::read_set::Inputs;
 use crate::key::Key;
-use crate::policy::Policy;
-use crate::read_set::Inputs;
-use crate::rules::WithRules;
-use crate::shape::{Form, Shape};
-use crate::write::detach::detach;
-use crate::write::{Changes, Write};
+use crate::value::{Typed, Value};
 
 pub struct Put<F> {
     policy: Policy,

@@ -10,22 +10,22 @@ use testkit::until;
 use super::redis::{Access, Location, Redis};
 use super::simulated::{Network, Process, Simulated};
 use super::*;
-use crate::codec::{Codec, Comparison, Erased, Typed};
+use crate::base::tasks::Tasks;
+use crate::base::time::CoarseInstant;
+use crate::config::Config;
 use crate::entry::Declared;
-use crate::metrics::{Functions, Site};
-use crate::policy::Policy;
-use crate::read_set::{Dependencies, Inputs};
+use crate::function::policy::Policy;
+use crate::function::registry::{Registry, Site};
+use crate::inputs::read_set::{Dependencies, Inputs};
 use crate::table::Table;
-use crate::tasks::Tasks;
-use crate::time::CoarseInstant;
-use crate::tuning::Tuning;
+use crate::value::{Codec, Comparison, Erased, Typed};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const LOAD: LockRequest<'_> = LockRequest::Load { rejected: None, will_wait: false, respects_cooldown: false };
 const RELOAD: LockRequest<'_> = LockRequest::Load { rejected: None, will_wait: false, respects_cooldown: true };
 
-fn tuning() -> Tuning {
-    Tuning { lease: HOUR, max_hold: HOUR, redis_timeout: testkit::PATIENCE, ..Tuning::default() }
+fn config() -> Config {
+    Config { lease: HOUR, max_hold: HOUR, redis_timeout: testkit::PATIENCE, ..Config::default() }
 }
 
 fn trusting(store: Store) -> Store {
@@ -43,21 +43,21 @@ macro_rules! on_every_store {
             async fn redis() {
                 let (server, tasks) = (Server::start(), Tasks::with_own_thread().unwrap());
                 let location = Location::Url(server.url());
-                let connect = async || Redis::connect(&location, Access::default(), "t", &tuning(), &tasks).await.unwrap();
+                let connect = async || Redis::connect(&location, Access::default(), "t", &config(), &tasks).await.unwrap();
                 $test(&trusting(Store::Redis(connect().await)), &trusting(Store::Redis(connect().await))).await;
             }
 
             #[tokio::test]
             async fn memory() {
-                let table = Arc::new(Table::new(1 << 20, tuning().clock, Default::default()));
-                let store = Store::Memory(Arc::new(MemoryStore::new(table, &tuning())));
+                let table = Arc::new(Table::new(1 << 20, config().clock, Default::default()));
+                let store = Store::Memory(Arc::new(MemoryStore::new(table, &config())));
                 $test(&store, &store).await;
             }
 
             #[tokio::test(start_paused = true)]
             async fn simulated() {
                 let (network, tasks) = (Network::start(1, 3), Tasks::new());
-                let connect = || Store::Simulated(Simulated::connect(&Process::start(&network), &tuning(), &tasks));
+                let connect = || Store::Simulated(Simulated::connect(&Process::start(&network), &config(), &tasks));
                 $test(&trusting(connect()), &trusting(connect())).await;
             }
         }
@@ -95,7 +95,7 @@ fn spec(key: &str, tags: &[&str]) -> EntrySpec {
         value_type: &Typed::<u32>::OF.erased,
         can_be_absent: false,
     };
-    EntrySpec::new(declared, None, Functions::new(&tuning()).of(&SITE), &tuning()).unwrap()
+    EntrySpec::new(declared, None, Registry::new(&config()).of(&SITE), &config()).unwrap()
 }
 
 async fn locked(store: &Store, spec: &EntrySpec, request: LockRequest<'_>) -> Lock {

@@ -3,9 +3,10 @@
 use std::any::TypeId;
 use std::sync::{Arc, OnceLock};
 
-use crate::codec::{Header, Stored};
+use crate::base::error::BoxError;
 use crate::entry::EntrySpec;
-use crate::error::BoxError;
+use crate::format::Header;
+use crate::value::Stored;
 
 /// What a server had for an entry, and for each of its tags.
 #[derive(Default)]
@@ -40,7 +41,7 @@ impl Fetched {
 
     /// `header` and `payload` are the two parts of these bytes.
     pub fn decode(&self, spec: &EntrySpec, header: &Header, payload: &[u8]) -> Result<Stored, BoxError> {
-        let decode = || spec.value_type.decode_entry(header, payload, spec.policy.lossy);
+        let decode = || spec.value_type.decode_entry(&header.written(), payload, spec.policy.lossy);
         let Self::Shared(shared) = self else { return decode() };
         let reader = (spec.value_type.id, spec.policy.lossy);
         match shared.decoded.get_or_init(|| (reader, decode().ok())) {

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::types::Listener;
 use super::waiters::Waiters;
-use crate::time::{Clock, CoarseInstant};
+use crate::base::time::{Clock, CoarseInstant};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// How long local copies may be served after a heartbeat that has come back, counted from when it was sent.

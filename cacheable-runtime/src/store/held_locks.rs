@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::lease::Certainty;
 use super::types::{LockRequest, Part, StoreResult};
+use crate::base::time::{Clock, CoarseInstant};
+use crate::config::Config;
 use crate::key::Key;
-use crate::time::{Clock, CoarseInstant};
-use crate::tuning::Tuning;
 
 pub(crate) struct HeldLocks {
     by_token: Mutex<HashMap<String, (Key, Schedule)>>,
@@ -49,8 +49,8 @@ impl Renewal {
 }
 
 impl HeldLocks {
-    pub fn new(tuning: &Tuning) -> Self {
-        Self { by_token: Mutex::default(), clock: tuning.clock, lease: tuning.lease, max_hold: tuning.max_hold }
+    pub fn new(config: &Config) -> Self {
+        Self { by_token: Mutex::default(), clock: config.clock, lease: config.lease, max_hold: config.max_hold }
     }
 
     /// How often the watchdog looks for locks that are due.

@@ -9,7 +9,7 @@ use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
 use super::{Lock, StoreResult};
-use crate::time::{Clock, CoarseInstant};
+use crate::base::time::{Clock, CoarseInstant};
 
 /// Dropping it frees the lock.
 pub(crate) struct Lease {

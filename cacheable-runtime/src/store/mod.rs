@@ -25,10 +25,12 @@ mod marks;
 mod memory;
 mod pipelined;
 pub(crate) mod redis;
+pub(crate) mod reload_message;
 mod remote;
 #[cfg(any(test, feature = "simulation"))]
 #[cfg_attr(not(feature = "simulation"), allow(dead_code))]
 pub mod simulated;
+pub(crate) mod turns;
 mod types;
 mod waiters;
 
@@ -57,11 +59,11 @@ pub(crate) use self::types::{
     TtlChange, TtlHash, Writer,
 };
 pub(crate) use self::waiters::Waiter;
+use crate::base::error::Error;
+use crate::base::trace::Tier;
+use crate::config::Mode;
 use crate::entry::{EntrySpec, Loaded};
-use crate::error::Error;
 use crate::key::{HiddenTag, Key};
-use crate::trace::Tier;
-use crate::tuning::Mode;
 
 /// What the keys of jobs start with.
 const JOB_MARK: &str = "%job:";

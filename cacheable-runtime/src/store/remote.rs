@@ -18,13 +18,13 @@ use super::pipelined::together;
 use super::types::{
     EntryId, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, TagState, Writer,
 };
-use crate::codec::{DependencyList, Format, Header, TagTokens};
-use crate::dependency::is_row_tag;
+use crate::base::random::token;
+use crate::base::time::CoarseInstant;
 use crate::entry::{EntrySpec, Loaded};
+use crate::format::{DependencyList, Format, Header, TagTokens};
+use crate::function::policy::{Policy, Ttls};
 use crate::key::Key;
-use crate::policy::{Policy, Ttls};
-use crate::random::token;
-use crate::time::CoarseInstant;
+use crate::key::row_tag::is_row_tag;
 
 /// A server adds this to the token of a lock or a tag that is on hold.
 pub(super) const ON_HOLD: u8 = b'!';

@@ -6,12 +6,13 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::filter_layout::Layout;
-use crate::codec::{FIXED_BYTES, Stored, TagTokens};
-use crate::error::{BoxError, Error, ErrorKind};
+use crate::base::error::{BoxError, Error, ErrorKind};
+use crate::base::time::CoarseInstant;
+use crate::format::{FIXED_BYTES, TagTokens};
+use crate::function::policy::Ttls;
+use crate::inputs::read_set::Dependencies;
 use crate::key::{HiddenTag, Key};
-use crate::policy::Ttls;
-use crate::read_set::Dependencies;
-use crate::time::CoarseInstant;
+use crate::value::Stored;
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
 

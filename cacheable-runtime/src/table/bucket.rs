@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 use super::compact_key::{CompactKey, Hashed};
 use super::s3fifo::QueuePosition;
 use super::{Entry, EntryType, TypeStamp};
-use crate::codec::Erased;
-use crate::time::CoarseInstant;
+use crate::base::time::CoarseInstant;
+use crate::value::Erased;
 
 const MAX_USES: u8 = 3;
 

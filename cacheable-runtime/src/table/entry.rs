@@ -8,12 +8,12 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::TagCells;
-use crate::codec::{Erased, Stored};
-use crate::instance::Instance;
+use crate::base::time::CoarseInstant;
+use crate::function::instance::Instance;
+use crate::inputs::read_set::Dependencies;
+use crate::inputs::tags::TagCells;
 use crate::key::Key;
-use crate::read_set::Dependencies;
-use crate::time::CoarseInstant;
+use crate::value::{Erased, Stored};
 
 /// What a reader and an entry must agree on, beside the key.
 #[derive(Clone, Copy, Debug, PartialEq)]

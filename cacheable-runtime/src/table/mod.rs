@@ -10,8 +10,6 @@ mod index;
 mod s3fifo;
 mod shard;
 mod shard_lock;
-mod tag_log;
-mod tags;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -25,11 +23,10 @@ use self::compact_key::Hashed;
 pub(crate) use self::entry::{Entry, EntryType, Lifetime, TypeStamp};
 use self::shard::Shard;
 use self::shard_lock::ShardLock;
-pub(crate) use self::tag_log::{LogMark, TagLog};
-use self::tags::Tags;
-pub(crate) use self::tags::{CellSet, TagCells};
+use crate::base::time::{AtomicInstant, Clock, CoarseInstant};
+use crate::inputs::tag_log::{LogMark, TagLog};
+use crate::inputs::tags::{self, TagCells, Tags};
 use crate::key::Key;
-use crate::time::{AtomicInstant, Clock, CoarseInstant};
 
 /// A shard must be able to hold a large value, so a small table has fewer shards.
 const MIN_SHARD_BYTES: u64 = 4 << 20;
@@ -108,7 +105,7 @@ impl Table {
     #[inline(always)]
     fn prefetch<'a>(&'a self, key: Hashed<'a>) -> Probe<'a> {
         #[cfg(test)]
-        crate::switch_point::here();
+        crate::base::yield_point::here();
         let shard = self.shard(key);
         shard.prefetch_hint.prefetch(key.hash);
         Probe { table: self, shard, key }

@@ -6,10 +6,10 @@ use fastbloom::BloomFilter;
 use foldhash::HashMap;
 use parking_lot::RwLock;
 
-use crate::error::Error;
+use crate::base::error::Error;
+use crate::base::time::CoarseInstant;
 use crate::store::filter_layout::{FilterStatus, Layout, Members};
 use crate::store::types::Membership;
-use crate::time::CoarseInstant;
 
 #[derive(Default)]
 pub(crate) struct MemoryFilter(RwLock<State>);

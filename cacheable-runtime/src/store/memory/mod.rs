@@ -25,13 +25,14 @@ use super::types::{
 };
 use super::waiters::QueueSignals;
 use super::{HEARTBEAT_TTL, marks};
+use crate::base::error::BoxError;
+use crate::base::time::{Clock, CoarseInstant, millis};
+use crate::config::Config;
 use crate::entry::{EntrySpec, Loaded};
-use crate::error::BoxError;
+use crate::function::policy::{Policy, Ttls};
+use crate::inputs::tags::TagCells;
 use crate::key::Key;
-use crate::policy::{Policy, Ttls};
-use crate::table::{Entry, Lifetime, Table, TagCells};
-use crate::time::{Clock, CoarseInstant, millis};
-use crate::tuning::Tuning;
+use crate::table::{Entry, Lifetime, Table};
 
 pub(crate) struct MemoryStore {
     pub table: Arc<Table>,
@@ -83,16 +84,16 @@ pub(crate) struct Lock {
 }
 
 impl MemoryStore {
-    pub fn new(table: Arc<Table>, tuning: &Tuning) -> Self {
+    pub fn new(table: Arc<Table>, config: &Config) -> Self {
         Self {
             table,
             is_degraded: false,
-            replica_lag: tuning.replica_lag,
+            replica_lag: config.replica_lag,
             guards: Default::default(),
             hasher: Default::default(),
             next_id: AtomicU64::new(0),
-            clock: tuning.clock,
-            max_hold: tuning.max_hold,
+            clock: config.clock,
+            max_hold: config.max_hold,
             filters: Mutex::default(),
             queues: Queues::default(),
             queue_signals: QueueSignals::default(),
@@ -102,13 +103,13 @@ impl MemoryStore {
     }
 
     /// One that stands in for Redis.
-    pub fn degraded(table: Arc<Table>, tuning: &Tuning) -> Self {
-        Self { is_degraded: true, ..Self::new(table, tuning) }
+    pub fn degraded(table: Arc<Table>, config: &Config) -> Self {
+        Self { is_degraded: true, ..Self::new(table, config) }
     }
 
     fn guards(&self, key: &Key) -> MutexGuard<'_, Guards> {
         #[cfg(test)]
-        crate::switch_point::here();
+        crate::base::yield_point::here();
         self.guards[self.hasher.hash_one(key) as usize % self.guards.len()].lock()
     }
 
@@ -118,7 +119,7 @@ impl MemoryStore {
 
     pub(super) fn get(&self, spec: &EntrySpec, part: Part) -> Option<Seen> {
         #[cfg(test)]
-        crate::switch_point::here();
+        crate::base::yield_point::here();
         self.read(spec, part)
     }
 

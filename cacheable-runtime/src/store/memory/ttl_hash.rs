@@ -5,8 +5,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use crate::base::time::CoarseInstant;
 use crate::store::types::Field;
-use crate::time::CoarseInstant;
 
 #[derive(Default)]
 pub(crate) struct MemoryHash(Mutex<Versioned>);

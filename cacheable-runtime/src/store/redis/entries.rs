@@ -10,10 +10,10 @@ use super::client::{Answer, Operation, Priority, ScriptCall};
 use super::marks::markable;
 use super::pubsub::event_of;
 use super::script::{script, ttl_argument};
+use crate::base::time::millis;
 use crate::key::Key;
 use crate::store::fetched::Read;
 use crate::store::types::{Part, Removal, StoreError, StoreResult, TtlChange};
-use crate::time::millis;
 
 impl Redis {
     /// Joins the next pipeline's `MGET`. A key of the wrong type reads as missing.

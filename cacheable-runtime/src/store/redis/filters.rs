@@ -7,12 +7,12 @@ use futures_util::future::{join_all, try_join_all};
 use super::Redis;
 use super::client::{Name, Operation};
 use super::script::script;
-use crate::error::Error;
-use crate::random::token;
+use crate::base::error::Error;
+use crate::base::random::token;
+use crate::base::time::millis;
 use crate::store::filter_layout::{FilterStatus, Layout, Members, SHARDS};
 use crate::store::remote::Server;
 use crate::store::types::{FilterRef, Membership, StoreError, StoreResult};
-use crate::time::millis;
 
 /// How long a rebuild's keys outlast its last sign of life.
 const REBUILD_LEASE: Duration = Duration::from_secs(60);

@@ -2,8 +2,8 @@
 
 use super::Redis;
 use super::script::script;
+use crate::config::Mode;
 use crate::store::types::StoreResult;
-use crate::tuning::Mode;
 
 const HASH_TAG: &str = "fleet";
 const EVICT_ONLY: &str = "evict-only";

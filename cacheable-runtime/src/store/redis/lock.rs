@@ -13,15 +13,15 @@ use super::Redis;
 use super::client::{Priority, ScriptCall, parse};
 use super::marks::markable;
 use super::script::{script, ttl_argument};
-use crate::codec::{FIXED_BYTES, TIMES_OFFSET};
+use crate::base::time::{CoarseInstant, millis};
+use crate::format::{FIXED_BYTES, TIMES_OFFSET};
+use crate::function::policy::Ttls;
 use crate::key::Key;
-use crate::policy::Ttls;
 use crate::store::fetched::Read;
 use crate::store::held_locks::{HeldLocks, Renewal};
 use crate::store::pipelined::pipelined;
 use crate::store::remote::Server;
 use crate::store::types::{LockAttempt, LockRequest, Part, StoreError, StoreResult, Writer};
-use crate::time::{CoarseInstant, millis};
 
 /// Keeps a great many renewals from crowding callers out of the queue.
 const RENEWALS_AT_ONCE: usize = 1000;

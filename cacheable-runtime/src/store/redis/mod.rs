@@ -31,12 +31,12 @@ use self::key_names::{KeyNames, RANGES};
 use super::held_locks::HeldLocks;
 use super::types::{Health, StoreResult};
 use super::waiters::{QueueSignals, Waiters};
-use crate::error::Error;
+use crate::base::error::Error;
+use crate::base::random::token;
+use crate::base::tasks::Tasks;
+use crate::base::time::millis;
+use crate::config::Config;
 use crate::key::Key;
-use crate::random::token;
-use crate::tasks::Tasks;
-use crate::time::millis;
-use crate::tuning::Tuning;
 
 pub(crate) struct Redis {
     topology: Arc<Topology>,
@@ -60,10 +60,10 @@ impl Redis {
         location: &Location,
         access: Access,
         prefix: &str,
-        tuning: &Tuning,
+        config: &Config,
         tasks: &Tasks,
     ) -> Result<Arc<Self>, Error> {
-        let connector = Connector::new(location, access, tuning.redis_timeout)?;
+        let connector = Connector::new(location, access, config.redis_timeout)?;
         let names = KeyNames::new(prefix, connector.database());
         let origin = token();
         let range_channels = match location {
@@ -72,14 +72,14 @@ impl Redis {
         };
         // `group.lua` names them.
         let arguments =
-            |range_channel| vec![names.events.clone(), range_channel, origin.clone(), millis(tuning.lease).to_string()];
+            |range_channel| vec![names.events.clone(), range_channel, origin.clone(), millis(config.lease).to_string()];
         let group_arguments = range_channels.into_iter().map(arguments).collect();
         let redis = Arc::new(Self {
             topology: client::connect(location, connector, names.probe_prefix(), group_arguments, tasks).await?,
             names,
             origin,
-            held_locks: HeldLocks::new(tuning),
-            replica_lag: tuning.replica_lag,
+            held_locks: HeldLocks::new(config),
+            replica_lag: config.replica_lag,
             void_until: AtomicU64::new(0),
             waiters: Arc::default(),
             queue_signals: QueueSignals::default(),

@@ -22,11 +22,11 @@ use super::Redis;
 use super::client::{ConnectError, Node, Priority, is_crowded, parse, range_of};
 use super::key_names::RANGES;
 use super::script::script;
+use crate::base::random::token;
+use crate::base::time::{Clock, Throttle};
 use crate::key::Key;
-use crate::random::token;
 use crate::store::heartbeat::{Coverage, Heartbeat, Lost, Subscription};
 use crate::store::types::{Listener, Removal, StoreError};
-use crate::time::{Clock, Throttle};
 
 const LEAST_RETRY_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(1);

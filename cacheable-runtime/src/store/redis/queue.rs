@@ -6,8 +6,8 @@ use redis::{Cmd, Value};
 
 use super::Redis;
 use super::client::parse;
+use crate::base::time::millis;
 use crate::store::types::{QUEUE_CAPACITY, QueuedReload, StoreError, StoreResult};
-use crate::time::millis;
 
 const GROUP: &str = "loaders";
 /// Messages are taken over by idle time alone, so one name serves all workers and none is left behind.

@@ -7,7 +7,7 @@ use redis::{FromRedisValue, Value};
 use super::Redis;
 use super::client::{Script, ScriptCall, parse};
 use super::script::{script, ttl_argument};
-use crate::random::token;
+use crate::base::random::token;
 use crate::store::types::{Field, StoreResult, TtlHash};
 
 impl Redis {

@@ -31,12 +31,12 @@ use super::types::{
     Clearing, Health, Listener, LockAttempt, LockRequest, Part, Removal, StoreError, StoreResult, TtlChange, Writer,
 };
 use super::waiters::Waiters;
+use crate::base::tasks::Tasks;
+use crate::base::time::CoarseInstant;
+use crate::config::{Config, Mode};
+use crate::function::policy::Ttls;
 use crate::key::Key;
-use crate::policy::Ttls;
 use crate::table::Table;
-use crate::tasks::Tasks;
-use crate::time::CoarseInstant;
-use crate::tuning::{Mode, Tuning};
 
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(100);
 
@@ -54,17 +54,17 @@ pub(crate) struct Simulated {
 }
 
 impl Simulated {
-    pub fn connect(process: &Process, tuning: &Tuning, tasks: &Tasks) -> Arc<Self> {
-        let no_table = Arc::new(Table::new(0, tuning.clock, Default::default()));
+    pub fn connect(process: &Process, config: &Config, tasks: &Tasks) -> Arc<Self> {
+        let no_table = Arc::new(Table::new(0, config.clock, Default::default()));
         let store = Arc::new(Self {
             process: process.clone(),
-            timeout: tuning.redis_timeout,
-            held_locks: HeldLocks::new(tuning),
-            replica_lag: tuning.replica_lag,
+            timeout: config.redis_timeout,
+            held_locks: HeldLocks::new(config),
+            replica_lag: config.replica_lag,
             void_until: AtomicU64::new(0),
             has_reconnected: process.change(|peer, _| Arc::clone(&peer.has_reconnected)),
             waiters: Arc::default(),
-            memory: MemoryStore::new(no_table, tuning),
+            memory: MemoryStore::new(no_table, config),
             tasks: tasks.clone(),
         });
         tasks.repeat(&store, |store| async move {

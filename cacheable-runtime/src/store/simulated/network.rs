@@ -12,9 +12,9 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, interval};
 
 use super::server::{Message, SimulatedServer};
+use crate::base::time::{Clock, CoarseInstant, millis};
 use crate::store::types::Listener;
 use crate::store::waiters::Waiters;
-use crate::time::{Clock, CoarseInstant, millis};
 
 /// Simulated servers, and the wires between them and the processes.
 #[derive(Clone)]

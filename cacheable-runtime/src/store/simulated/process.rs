@@ -11,9 +11,9 @@ use tokio::sync::oneshot;
 
 use super::network::{Link, Network, Peer, State, Subscription};
 use super::server::SimulatedServer;
+use crate::base::time::{Clock, millis};
 use crate::store::types::{Listener, StoreError, StoreResult};
 use crate::store::waiters::Waiters;
-use crate::time::{Clock, millis};
 
 /// Far past any time-out.
 const NEVER_MILLIS: u64 = 60_000;

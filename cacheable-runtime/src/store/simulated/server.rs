@@ -5,15 +5,15 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::register::{Register, Run};
-use crate::codec::{FIXED_BYTES, Header};
+use crate::base::random::token;
+use crate::base::time::millis;
+use crate::config::Mode;
+use crate::format::{FIXED_BYTES, Header};
+use crate::function::policy::Ttls;
 use crate::key::Key;
-use crate::policy::Ttls;
-use crate::random::token;
 use crate::store::marks;
 use crate::store::remote::{ON_HOLD, number_in};
 use crate::store::types::{LockAttempt, Part, Removal, TtlChange, Writer};
-use crate::time::millis;
-use crate::tuning::Mode;
 
 const COOLING_DOWN: &[u8] = b"resting";
 /// A waiter adds this to the lock's token.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::*;
+use crate::base::time::CoarseInstant;
+use crate::inputs::tags::TagCells;
 use crate::key::Key;
 use crate::table::shard_lock::ShardLock;
-use crate::table::{EntryType, Offer, ReadTime, TagCells};
-use crate::time::CoarseInstant;
+use crate::table::{EntryType, Offer, ReadTime};
 
 struct Fixture {
     table: Shard,

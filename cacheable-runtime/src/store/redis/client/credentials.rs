@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 use redis::{Cmd, RedisConnectionInfo};
 
 use super::connect_error::ConnectError;
-use crate::error::BoxError;
-use crate::tasks::ask_provider;
+use crate::base::error::BoxError;
+use crate::base::tasks::ask_provider;
 
 /// A user and a password, as a [`credentials_provider`](crate::Builder::credentials_provider) gives them.
 #[derive(Clone)]

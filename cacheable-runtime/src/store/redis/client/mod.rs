@@ -45,9 +45,9 @@ pub(super) use self::request::{Answer, Name, Operation, Priority};
 pub(super) use self::script::{Script, ScriptCall};
 pub(super) use self::server_info::{Hazard, ServerInfo};
 pub(super) use self::topology::Topology;
-use crate::error::Error;
-use crate::tasks::Tasks;
-use crate::time::AtomicInstant;
+use crate::base::error::Error;
+use crate::base::tasks::Tasks;
+use crate::base::time::AtomicInstant;
 
 /// Finds the primaries, and waits for the first attempt to reach each.
 pub(super) async fn connect(

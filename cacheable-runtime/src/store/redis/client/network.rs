@@ -6,7 +6,7 @@ use tokio::sync::Notify;
 
 use super::connector::Connector;
 use super::request::Name;
-use crate::time::AtomicInstant;
+use crate::base::time::AtomicInstant;
 
 pub(crate) const CLUSTER_SLOTS: u16 = 16384;
 

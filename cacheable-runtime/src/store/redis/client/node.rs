@@ -28,10 +28,10 @@ use super::reply::{ends_connection, parse, parse_error};
 use super::request::{Answer, Name, Operation, Priority, Request};
 use super::request_queue::{Batch, RequestQueue};
 use super::upkeep::{End, PROBE_INTERVAL, Upkeep};
+use crate::base::tasks::Host;
+use crate::base::time::{CoarseInstant, Throttle};
 use crate::store::pipelined::hold_back;
 use crate::store::types::{StoreError, StoreResult};
-use crate::tasks::Host;
-use crate::time::{CoarseInstant, Throttle};
 
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(400);
 /// How many time-outs a request may spend in the queue of a server that keeps answering.

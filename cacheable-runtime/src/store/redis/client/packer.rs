@@ -171,7 +171,7 @@ impl<'a> Packer<'a> {
 mod tests {
     use super::super::request::{Name, Priority};
     use super::*;
-    use crate::time::CoarseInstant;
+    use crate::base::time::CoarseInstant;
 
     static A: Script = Script::new(&["a"]).grouped().ordered();
     static B: Script = Script::new(&["b"]).grouped().ordered();

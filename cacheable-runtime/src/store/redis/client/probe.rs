@@ -16,9 +16,9 @@ use super::reply::{is_temporary, parse, parse_error};
 use super::request::Name;
 use super::script::Script;
 use super::server_info::ServerInfo;
-use crate::random::token;
-use crate::tasks::Host;
-use crate::time::CoarseInstant;
+use crate::base::random::token;
+use crate::base::tasks::Host;
+use crate::base::time::CoarseInstant;
 
 pub(super) static PROBE: Script = Script::new(&[include_str!("../scripts/probe.lua")]).ordered();
 static MARK: Script = Script::new(&[include_str!("../scripts/mark.lua")]);

@@ -5,10 +5,10 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
 use super::script::ScriptCall;
-use crate::size_estimate::LARGE_ENTRY;
+use crate::base::time::CoarseInstant;
+use crate::function::size_estimate::LARGE_ENTRY;
 use crate::store::fetched::{Fetched, Read};
 use crate::store::types::StoreResult;
-use crate::time::CoarseInstant;
 
 /// A key's name in Redis.
 pub(crate) type Name = SmallVec<[u8; 56]>;

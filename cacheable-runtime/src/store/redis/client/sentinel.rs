@@ -14,7 +14,7 @@ use super::connector::{Connection, Connector};
 use super::reply::parse;
 use super::sentinel_quorum::{PrimaryReport, SentinelQuorum};
 use super::topology::Topology;
-use crate::time::{CoarseInstant, Throttle};
+use crate::base::time::{CoarseInstant, Throttle};
 
 /// Bounds how long writes go to a deposed primary, once a sentinel in reach knows of the failover.
 const INTERVAL: Duration = Duration::from_millis(200);

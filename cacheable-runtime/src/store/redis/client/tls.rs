@@ -15,8 +15,8 @@ use tokio_rustls::TlsConnector;
 
 use super::connect_error::{ConnectError, is_crowded};
 use super::socket::{Socket, Stream};
-use crate::error::Error;
-use crate::tls::{client_config, parse_roots, system_roots, trusting_any};
+use crate::base::error::Error;
+use crate::base::tls::{client_config, parse_roots, system_roots, trusting_any};
 
 const NO_TLS: &str = "the server does not speak TLS on that port: use `redis://`, or its TLS port";
 

@@ -14,9 +14,9 @@ use super::network::{CLUSTER_SLOTS, Network};
 use super::node::{Node, State};
 use super::reply::parse;
 use super::request::{Answer, Operation, Priority};
+use crate::base::tasks::Tasks;
+use crate::base::time::CoarseInstant;
 use crate::store::types::{StoreError, StoreResult};
-use crate::tasks::Tasks;
-use crate::time::CoarseInstant;
 
 /// What a Cluster gives as the host of a node whose endpoint it does not know.
 pub(super) const UNKNOWN_HOST: &str = "?";

@@ -14,10 +14,10 @@ use super::network::{Discovery, Network};
 use super::node::{Link, Node};
 use super::reply::parse;
 use super::request::Priority;
-use crate::random::token;
+use crate::base::random::token;
+use crate::base::tasks::Host;
+use crate::base::time::{CoarseInstant, Throttle};
 use crate::store::types::StoreError;
-use crate::tasks::Host;
-use crate::time::{CoarseInstant, Throttle};
 
 /// Bounds how long a server that is silent, or that refuses writes, goes unnoticed.
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(500);

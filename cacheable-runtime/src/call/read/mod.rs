@@ -1,0 +1,129 @@
+//! The read path. [`read`] shows it up to the point where the body must run, and [`load`] shows the rest. They are two
+//! functions because generated code builds the body's future between them, so that a hit copies no argument.
+//!
+//! Each phase is a type that owns only what that phase needs:
+//!
+//! ```text
+//! Request -> Search -> Miss -> LoadPermit -> Load
+//! (fixed)    looking   waiting  may run the   the body
+//!                               body          is running
+//! ```
+//!
+//! The request's `Plan` says how far the call may use the cache.
+//! Before all this, `local_hit` may have answered without an await. `many` takes a batch through the same phases.
+//! `docs/protocol.md` says why each step is safe.
+
+pub(crate) mod local_hit;
+pub(crate) mod many;
+mod miss;
+mod nested;
+mod permit;
+mod request;
+mod search;
+
+use std::time::Duration;
+
+use tracing::{Instrument, Span};
+
+use self::miss::{Attempt, Miss, Waited};
+pub(crate) use self::permit::{Caller, Load, LoadPermit};
+pub(crate) use self::request::{Request, describe};
+use self::search::{Lookup, Search};
+use crate::base::error::Overloaded;
+use crate::entry::call_options::{HidesErrors, Rules};
+use crate::function::return_type::Form;
+use crate::limiter::{GaveUp, LimiterPermits};
+use crate::state::context::Context;
+use crate::value::Stored;
+
+pub(crate) enum Outcome {
+    /// A value, or `None` for "there is no such row".
+    Answer(Stored),
+    /// The caller is to run the body, through [`load`].
+    Load(Box<LoadPermit>, LimiterPermits),
+    /// The caller is to run the body as if there were no cache: in this context, or else in its own.
+    Skip(Option<Box<Context>>),
+    /// For `on_overload`.
+    Shed(Overloaded),
+}
+
+pub(crate) async fn read(request: Box<Request>) -> Outcome {
+    // 1. Look in the store. A miss may bring a stale value along: a backup, or an entry that is due for a refresh.
+    //    A nested call first makes the bodies around it depend on its entry. A call that expects to miss goes to step 2.
+    let lookup = if request.expects_to_miss() { Search::skip_look_up(request) } else { Search::look_up(request).await };
+    let mut permit = match lookup {
+        Lookup::Hit(value) => return Outcome::Answer(value),
+        Lookup::Nothing(context) => return Outcome::Skip(context),
+        Lookup::Audit(search) => LoadPermit::for_audit(*search),
+        Lookup::Miss(search) => {
+            let mut miss = Miss::new(*search);
+            loop {
+                // 2. Try to become the call that loads: in this process by single-flight, and then in all by the lock.
+                //    On the way, the filter may rule the id out, or another call may have stored the entry.
+                let blocker = match miss.try_acquire().await {
+                    Attempt::Answer(value) => return Outcome::Answer(value),
+                    Attempt::Permit(permit) => break permit,
+                    Attempt::Blocked(blocked, blocker) => {
+                        miss = blocked;
+                        blocker
+                    }
+                };
+                // 3. Another call is loading, and this one has no stale value to serve. Wait, and then try again.
+                match miss.wait_for(blocker).await {
+                    Waited::Answer(value) => return Outcome::Answer(value),
+                    Waited::TryAgain => {}
+                    Waited::TooLong if miss.search.request.can_shed => {
+                        return Outcome::Shed(miss.search.request.shed());
+                    }
+                    Waited::TooLong => miss.stop_waiting(),
+                }
+            }
+        }
+    };
+    // 4. Wait for room under `max_loads` and `max_unlocked_loads`. If there is none, a stale value is served at once.
+    match LoadPermit::wait_for_room(std::slice::from_mut(&mut permit)).await {
+        Ok(room) if room.has_waited => permit.look_again().await.map_or(Outcome::Load(permit, room), Outcome::Answer),
+        Ok(room) => Outcome::Load(permit, room),
+        Err(GaveUp) => match permit.search.serve_stale() {
+            Some(stale) => Outcome::Answer(stale),
+            None => Outcome::Shed(permit.search.request.shed()),
+        },
+    }
+}
+
+/// `F` takes the function's return type apart. Everything else works on values whose type is erased, and so is
+/// compiled once.
+pub(crate) async fn load<F: Form>(
+    mut load: Load,
+    room: LimiterPermits,
+    body: impl Future<Output = F::Output>,
+    rules: Rules<F::Value, impl Fn(&F::Value) -> Duration, impl Fn(&F::Value) -> bool>,
+    hides: impl HidesErrors<F>,
+) -> F::Output {
+    // 5. Run the body. Its context lets calls inside it see what it holds, and collects what they read.
+    let (context, span) = Load::enter(std::slice::from_ref(&load), &room).unwrap_or_else(no_load);
+    // No error is held across an await, so the future is `Send` whatever the error's type.
+    let success = match F::split(context.clone().around(body).instrument(span).await) {
+        Ok(success) => success,
+        Err(error) => {
+            // 6. An error is not stored or shared. The caller gets the stale value if there is one, and if
+            //    `fallback_if` allows it.
+            load.count_error();
+            if !hides.hides(&error) {
+                load.discard_stale();
+            }
+            return load.fail().and_then(|stale| rules.typed.output::<F>(stale)).unwrap_or(error);
+        }
+    };
+    drop(room);
+    load.record_time();
+    // 7. Store the value if the lock still holds, keep a local copy, and hand the value to the followers.
+    let loaded = rules.apply(load.spec(), F::value(&success), context.close_read_set(1));
+    load.finish(loaded).await;
+    F::wrap(success)
+}
+
+/// The context and the span of a body that fills no entry.
+pub(crate) fn no_load() -> (Context, Span) {
+    (Context::current(), Span::none())
+}

@@ -1,0 +1,151 @@
+//! What a process has asked the follower for, and what the follower's record last said. Nothing here does I/O.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::Barrier;
+use crate::base::time::CoarseInstant;
+use crate::follow::dependency::Dependency;
+use crate::follow::record::{Answers, Record, State};
+use crate::key::row_tag::ItemTokens;
+
+/// The address of a function's `reads`, and a hash of their types, which a generic function can vary.
+pub(super) type FunctionId = (usize, u64);
+
+#[derive(Default)]
+pub(super) struct View {
+    pub functions: HashMap<FunctionId, Vec<Item>>,
+    pub asked: Vec<Asked>,
+    /// `None` while there is none that can be trusted.
+    pub record: Option<Record>,
+    pub answers: Answers,
+    /// Each token in the answers, and when it was issued.
+    pub tokens: HashMap<u64, CoarseInstant>,
+    /// Every commit before this has been evicted.
+    pub complete_at: CoarseInstant,
+    /// It has been within `max_lag` ever since.
+    pub current_since: CoarseInstant,
+    pub connections: u32,
+    pub has_polled: bool,
+    /// What a `caught_up` has given up waiting for. No entry is used until the follower has passed it.
+    pub owed: Option<Goal>,
+    /// The store took no more dependencies when it was last asked, and is left alone until then.
+    pub is_full_until: CoarseInstant,
+}
+
+/// One item of `reads`, as places in `asked`.
+pub(super) struct Item {
+    pub rows: usize,
+    /// For a `None`.
+    pub table: Option<usize>,
+    pub filter: Option<usize>,
+}
+
+pub(super) struct Asked {
+    pub dependency: Dependency,
+    pub name: String,
+    /// The first that has asked.
+    pub function: &'static str,
+    /// `None` while the record does not name it.
+    pub state: Option<State>,
+    /// The last state that had a token.
+    last_followed: Option<State>,
+    pub first_asked_at: CoarseInstant,
+    pub requested_at: CoarseInstant,
+}
+
+/// All commits before a moment.
+#[derive(Clone)]
+pub(super) struct Goal {
+    pub moment: CoarseInstant,
+    /// It began after them, and shows sooner than a heartbeat that they have passed.
+    pub barrier: Option<Barrier>,
+}
+
+impl Item {
+    pub fn places(&self) -> impl Iterator<Item = usize> + Clone {
+        [Some(self.rows), self.table, self.filter].into_iter().flatten()
+    }
+}
+
+impl Asked {
+    fn take_answer(&mut self, answers: &Answers) {
+        self.state = answers.by_name.get(&self.name).map(|answer| answer.state.clone());
+        if self.is_decided() {
+            self.last_followed = self.state.clone().filter(|state| state.token().is_some());
+        }
+    }
+
+    pub fn last_token(&self) -> Option<u64> {
+        self.last_followed.as_ref()?.token()
+    }
+
+    pub fn is_decided(&self) -> bool {
+        matches!(self.state, Some(State::Followed(_) | State::Unhashed(_) | State::Refused(_)))
+    }
+}
+
+impl View {
+    /// Gives its place in `asked`.
+    pub fn ask(&mut self, dependency: Dependency, function: &'static str, now: CoarseInstant) -> usize {
+        if let Some(place) = self.asked.iter().position(|asked| asked.dependency == dependency) {
+            return place;
+        }
+        let asked = Asked {
+            name: dependency.name(),
+            dependency,
+            function,
+            state: None,
+            last_followed: None,
+            first_asked_at: now,
+            requested_at: CoarseInstant::PAST,
+        };
+        self.asked.push_mut(asked).take_answer(&self.answers);
+        self.asked.len() - 1
+    }
+
+    pub fn asked_by(&self, function: FunctionId) -> impl Iterator<Item = &Asked> + Clone {
+        self.functions.get(&function).into_iter().flatten().flat_map(Item::places).map(|place| &self.asked[place])
+    }
+
+    /// `None` unless all that the item needs has had a token.
+    pub fn tokens_of(&self, item: &Item) -> Option<ItemTokens> {
+        let followed = |place: usize| self.asked[place].last_followed.as_ref();
+        let mut rows = followed(item.rows)?;
+        // The entries of d5db1f5 have the token of the filter's dependency.
+        if let Some(filter) = item.filter
+            && let unhashed @ State::Unhashed(_) = followed(filter)?
+        {
+            rows = unhashed;
+        }
+        let table = match item.table {
+            Some(place) => Some(followed(place)?.token()?),
+            None => None,
+        };
+        Some(ItemTokens { rows: rows.token()?, table, is_unhashed: matches!(rows, State::Unhashed(_)) })
+    }
+
+    /// It is `now` here while it is `redis_now` on Redis's clock.
+    pub fn take_answers(&mut self, answers: Answers, now: CoarseInstant, redis_now: u64) {
+        let issued = |millis: u64| now - Duration::from_millis(redis_now.saturating_sub(millis));
+        let all = answers.by_name.values();
+        self.tokens = all.filter_map(|answer| Some((answer.state.token()?, issued(answer.issued_at)))).collect();
+        self.asked.iter_mut().for_each(|asked| asked.take_answer(&answers));
+        self.answers = answers;
+    }
+
+    /// All under which this process can hold something.
+    pub fn all_tokens(&self) -> Vec<u64> {
+        let former = self.asked.iter().filter_map(Asked::last_token).filter(|token| !self.tokens.contains_key(token));
+        self.tokens.keys().copied().chain(former).collect()
+    }
+
+    pub fn has_passed(&self, goal: &Goal) -> bool {
+        self.record.as_ref().is_some_and(|record| {
+            let has_barrier =
+                |barrier: &Barrier| record.run() == barrier.run && record.has_reached(barrier.transaction);
+            goal.barrier.as_ref().is_some_and(has_barrier) || self.complete_at > goal.moment + CoarseInstant::LAG
+        })
+    }
+}

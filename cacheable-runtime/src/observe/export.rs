@@ -1,0 +1,75 @@
+//! Copying the counters to the `metrics` recorder.
+
+use std::collections::HashMap;
+
+use super::stats::{Counts, Stats};
+
+/// Labels are the prefix and function paths. A key as a label would let callers make series without end.
+///
+/// Counters get their rise since `before`. Some recorders ignore a total, and two caches' totals would not add up.
+pub(crate) fn export(stats: &Stats, before: &Stats, prefix: &str) {
+    let earlier: HashMap<&str, Counts> = before.functions().collect();
+    for (function, counts) in stats.functions() {
+        let rises = counts.combine(earlier.get(function).copied().unwrap_or_default(), u64::saturating_sub);
+        for (name, _, rise) in rises.as_metrics() {
+            metrics::counter!(name, "cache" => prefix.to_owned(), "function" => function.to_owned()).increment(rise);
+        }
+    }
+    for ((name, _, count), (.., earlier)) in totals(stats).into_iter().zip(totals(before)) {
+        metrics::counter!(name, "cache" => prefix.to_owned()).increment(count.saturating_sub(earlier));
+    }
+    for (name, _, level) in levels(stats) {
+        metrics::gauge!(name, "cache" => prefix.to_owned()).set(level as f64);
+    }
+    if let Some(lag) = stats.follow_lag {
+        for (name, description, level) in [
+            ("cacheable_follow_lag_seconds", "How far the follower is behind the database.", lag.as_secs_f64()),
+            ("cacheable_retained_wal_bytes", "The WAL that is kept for the follower.", stats.retained_wal_bytes as f64),
+            ("cacheable_follower", "1 in the process that follows the database.", f64::from(stats.is_follower)),
+        ] {
+            metrics::gauge!(name, "cache" => prefix.to_owned()).set(level);
+            metrics::describe_gauge!(name, description);
+        }
+    }
+    describe(stats);
+}
+
+/// It is repeated with each export, since the recorder may be installed after the cache.
+fn describe(stats: &Stats) {
+    for (name, description, _) in stats.as_metrics().chain(totals(stats)) {
+        metrics::describe_counter!(name, description);
+    }
+    for (name, description, _) in levels(stats) {
+        metrics::describe_gauge!(name, description);
+    }
+    for (name, description) in [
+        ("cacheable_load_seconds", "How long a body ran."),
+        ("cacheable_wait_seconds", "How long a call waited for another call's load."),
+        ("cacheable_redis_seconds", "How long Redis took to answer a pipeline."),
+    ] {
+        metrics::describe_histogram!(name, metrics::Unit::Seconds, description);
+    }
+}
+
+/// A name, a description and a value.
+type Metric = (&'static str, &'static str, u64);
+
+fn totals(stats: &Stats) -> [Metric; 4] {
+    [
+        ("cacheable_outages_total", "How often a circuit breaker has opened.", stats.outages),
+        ("cacheable_redis_errors_total", "Calls that a reachable Redis refused or was late for.", stats.redis_errors),
+        ("cacheable_evictions_total", "Keys and tags that were evicted or expired.", stats.evictions),
+        ("cacheable_failed_evictions_total", "Evictions that Redis did not confirm at once.", stats.failed_evictions),
+    ]
+}
+
+fn levels(stats: &Stats) -> [Metric; 6] {
+    [
+        ("cacheable_degraded", "1 while Redis, or a part of it, is away.", stats.is_degraded.into()),
+        ("cacheable_evict_only", "1 while the cache only evicts.", stats.is_evict_only.into()),
+        ("cacheable_pending_changes", "Evictions and admits that wait to be replayed.", stats.pending_changes),
+        ("cacheable_queued_loads", "Calls that wait for room under a load limit.", stats.queued_loads),
+        ("cacheable_local_entries", "Entries in this process's memory.", stats.local_entries),
+        ("cacheable_local_bytes", "The estimated size of the entries in this process.", stats.local_bytes),
+    ]
+}

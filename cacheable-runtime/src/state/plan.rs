@@ -1,0 +1,229 @@
+//! How one call may use the cache, or why it may not. [`Plan::new`] is the only place that decides this.
+//!
+//! The rule: when the cache cannot know that an answer is right, the call runs its body.
+
+use crate::function::policy::Standing;
+use crate::state::transaction::TransactionState;
+
+/// What a call does with its entry.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    /// The application wants a value.
+    Call,
+    /// The same, but a hit also runs the body, to compare the two.
+    Audit,
+    /// A `Loader` wants the entry to be there. It waits for other processes, and takes no stale value for an answer.
+    Warm,
+    /// The same, but it reloads the entry that is there when it starts.
+    Refresh,
+    /// Inside `refreshing`: it loads and stores, whatever is there and whoever else is loading.
+    Force,
+    /// It takes a fresh entry. Without one it waits for nobody, and stores nothing.
+    Peek,
+    /// It runs its own body, within the load limits.
+    Uncached,
+    /// It runs its own body at once. It may hold something that the loads in the limiter's queue are waiting for.
+    Bare,
+}
+
+impl Purpose {
+    pub fn is_for_loader(self) -> bool {
+        matches!(self, Self::Warm | Self::Refresh)
+    }
+
+    pub fn ignores_entry(self) -> bool {
+        matches!(self, Self::Force | Self::Uncached | Self::Bare)
+    }
+}
+
+/// Why a call does not use the cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Bypass {
+    Condition,
+    BrokenKey,
+    /// A body around it loads or changes its entry.
+    OwnEntry,
+    Deferred,
+    Transaction,
+    AssumedTransaction,
+    /// A body around it promises to follow the database, and its own entry does not.
+    InsideReads,
+    Off,
+    NoTenant,
+    Unfollowed,
+}
+
+impl Bypass {
+    /// Whether the cache is in doubt, and was not told to stand aside.
+    pub fn is_doubt(self) -> bool {
+        self.advice().is_some() || self == Self::Unfollowed
+    }
+
+    /// What the user can write to get hits. The follower explains `Unfollowed` itself.
+    pub fn advice(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Transaction => {
+                "it is in a transaction: to take hits there, run the transaction inside `deferred_with_hits`"
+            }
+            Self::AssumedTransaction => {
+                "its connection may be in a transaction, and cannot be asked: pass the pool, or give the argument a \
+                 concrete type and turn on the feature `sqlx` or `diesel-async`"
+            }
+            Self::InsideReads => "it has no `reads`, but a function that calls it has: give it `reads` too",
+            Self::NoTenant => {
+                "it names no tenant, but this process uses namespaces: call it inside `namespace(..).scope(..)`, wrap a \
+                 spawned future in `Cache::in_current_scope`, or write `shared = true` if all tenants share its value"
+            }
+            Self::Condition | Self::BrokenKey | Self::OwnEntry | Self::Deferred | Self::Off | Self::Unfollowed => {
+                return None;
+            }
+        })
+    }
+}
+
+/// What a call knows of itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    /// `Call`, `Audit` or `Peek`.
+    pub purpose: Purpose,
+    /// Its `condition`.
+    pub is_wanted: bool,
+    pub has_key: bool,
+    /// Neither the mode nor a setting has turned its function off.
+    pub is_on: bool,
+    pub lacks_tenant: bool,
+    pub transaction: TransactionState,
+    pub standing: Standing,
+}
+
+/// What the futures around a call mean for it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Surroundings {
+    pub deferral: Option<Deferral>,
+    /// From `refreshing` or a `Loader`.
+    pub imposed: Option<Purpose>,
+    pub is_inside_own_entry: bool,
+    pub is_inside_reads: bool,
+    /// The result of a body around it is to be stored.
+    pub is_nested: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Deferral {
+    RunsBody,
+    /// Inside `deferred_with_hits`, which has not evicted the entry.
+    TakesHit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Plan {
+    pub purpose: Purpose,
+    pub bypass: Option<Bypass>,
+    /// It tells the bodies around it what it reads.
+    pub is_nested: bool,
+}
+
+impl Plan {
+    #[inline(always)]
+    pub fn new(call: Call, around: Surroundings) -> Self {
+        let plan = |purpose, bypass| Self { purpose, bypass, is_nested: around.is_nested };
+        let never_waits = call.purpose == Purpose::Peek || around.deferral.is_some();
+        if let Some(bypass) = reason_to_run_at_once(call, around) {
+            plan(Purpose::Bare, Some(bypass))
+        } else if let Some(bypass) = reason_not_to_cache(call) {
+            plan(if never_waits { Purpose::Bare } else { Purpose::Uncached }, Some(bypass))
+        } else if never_waits {
+            plan(if around.imposed == Some(Purpose::Force) { Purpose::Bare } else { Purpose::Peek }, None)
+        } else {
+            plan(around.imposed.unwrap_or(call.purpose), None)
+        }
+    }
+
+    /// Whether a value in this process's memory will do. It can be a second old, and has no tokens, so a nested call takes none.
+    #[inline(always)]
+    pub fn takes_local_hit(self) -> bool {
+        matches!(self.purpose, Purpose::Call | Purpose::Peek) && !self.is_nested
+    }
+}
+
+#[inline(always)]
+fn reason_to_run_at_once(call: Call, around: Surroundings) -> Option<Bypass> {
+    let has_reads = call.standing != Standing::Unneeded;
+    Some(match (around.deferral, call.transaction) {
+        _ if !call.is_wanted => Bypass::Condition,
+        _ if !call.has_key => Bypass::BrokenKey,
+        (Some(Deferral::RunsBody), _) => Bypass::Deferred,
+        // A transaction evicts nothing for `reads`, so it could not know which hits it has made old.
+        (Some(Deferral::TakesHit), _) if has_reads => Bypass::Deferred,
+        _ if around.is_inside_own_entry => Bypass::OwnEntry,
+        (None, TransactionState::Open) => Bypass::Transaction,
+        (None, TransactionState::Assumed) => Bypass::AssumedTransaction,
+        _ if around.is_inside_reads && !has_reads => Bypass::InsideReads,
+        _ => return None,
+    })
+}
+
+#[inline(always)]
+fn reason_not_to_cache(call: Call) -> Option<Bypass> {
+    if !call.is_on {
+        Some(Bypass::Off)
+    } else if call.lacks_tenant {
+        Some(Bypass::NoTenant)
+    } else if call.standing == Standing::Unfollowed {
+        Some(Bypass::Unfollowed)
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Purpose::{Bare, Force, Peek, Uncached, Warm};
+
+    use super::*;
+
+    #[test]
+    fn each_case_has_its_purpose_and_its_reason() {
+        let call = Call {
+            purpose: Purpose::Call,
+            is_wanted: true,
+            has_key: true,
+            is_on: true,
+            lacks_tenant: false,
+            transaction: TransactionState::None,
+            standing: Standing::Unneeded,
+        };
+        let followed = Call { standing: Standing::Current { connections: 0 }, ..call };
+        let in_transaction = Call { transaction: TransactionState::Open, ..call };
+        let no_tenant = Call { lacks_tenant: true, ..call };
+        let plain = Surroundings::default();
+        let with_hits = Surroundings { deferral: Some(Deferral::TakesHit), ..plain };
+        let refreshing = Surroundings { imposed: Some(Force), ..plain };
+        let inside_reads = Surroundings { is_inside_reads: true, is_nested: true, ..plain };
+        let cases = [
+            (call, plain, Purpose::Call, None),
+            (call, refreshing, Force, None),
+            (call, Surroundings { imposed: Some(Warm), ..plain }, Warm, None),
+            (Call { purpose: Peek, ..call }, refreshing, Bare, None),
+            (Call { is_wanted: false, ..no_tenant }, plain, Bare, Some(Bypass::Condition)),
+            (Call { has_key: false, ..call }, plain, Bare, Some(Bypass::BrokenKey)),
+            (Call { is_on: false, ..call }, refreshing, Uncached, Some(Bypass::Off)),
+            (no_tenant, plain, Uncached, Some(Bypass::NoTenant)),
+            (no_tenant, with_hits, Bare, Some(Bypass::NoTenant)),
+            (in_transaction, refreshing, Bare, Some(Bypass::Transaction)),
+            (in_transaction, with_hits, Peek, None),
+            (Call { transaction: TransactionState::Assumed, ..call }, plain, Bare, Some(Bypass::AssumedTransaction)),
+            (call, Surroundings { deferral: Some(Deferral::RunsBody), ..plain }, Bare, Some(Bypass::Deferred)),
+            (followed, with_hits, Bare, Some(Bypass::Deferred)),
+            (call, Surroundings { is_inside_own_entry: true, ..plain }, Bare, Some(Bypass::OwnEntry)),
+            (call, inside_reads, Bare, Some(Bypass::InsideReads)),
+            (followed, inside_reads, Purpose::Call, None),
+            (Call { standing: Standing::Unfollowed, ..call }, plain, Uncached, Some(Bypass::Unfollowed)),
+        ];
+        for (row, (call, around, purpose, bypass)) in cases.into_iter().enumerate() {
+            let plan = Plan::new(call, around);
+            assert_eq!((plan.purpose, plan.bypass), (purpose, bypass), "row {row}");
+        }
+        assert!(Plan::new(call, with_hits).takes_local_hit() && !Plan::new(followed, inside_reads).takes_local_hit());
+    }
+}
