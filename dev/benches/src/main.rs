@@ -115,7 +115,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         bench.server.run::<()>("FLUSHALL");
     }
     if is_full {
-        let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs");
+        let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
         std::fs::write(docs.join("benchmarks.md"), page)?;
         chart::draw(&bars, &docs.join("benchmarks.svg"))?;
     }
