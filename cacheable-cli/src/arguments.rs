@@ -58,9 +58,14 @@ pub enum Command {
         /// Print once, as when the output is not a terminal
         #[arg(long)]
         once: bool,
+        /// Show each function, with its hit rate and the reasons for its misses
+        #[arg(long)]
+        functions: bool,
     },
     /// Show an entry's value, lifetimes and lock
     Get { key: String },
+    /// Show whether an entry is live, what it depends on, and what of that was evicted
+    Explain { key: String },
     /// Remove entries everywhere, with their backups
     Evict {
         #[arg(required = true)]

@@ -60,9 +60,11 @@ fn no_entry(cache: &Cache, key: &Key) -> Result<String, Failure> {
 
 pub async fn get(cache: &Cache, key: &str) -> Outcome {
     let key = checked_key_of(cache, key, false).await?;
-    let Inspection { primary, backup, lock } = admin::inspect(cache, &key).await?;
+    let Inspection { primary, backup, lock, inputs } = admin::inspect(cache, &key).await?;
+    let is_evicted = inputs.iter().any(|input| input.is_evicted);
     let json = json!({
         "key": key.as_str(),
+        "is_evicted": is_evicted,
         "primary": primary.as_ref().map(part_as_json),
         "backup": backup.as_ref().map(part_as_json),
         "lock": lock.as_ref().map(|(token, left)| json!({ "token": token, "ttl_ms": millis(*left) })),
@@ -88,7 +90,35 @@ pub async fn get(cache: &Cache, key: &str) -> Outcome {
         Some(Err(problem)) => lines.push(format!("value    unreadable: {problem}")),
         None => {}
     }
-    Ok(Answer::new(lines, json).succeeds_if(shown.is_some()))
+    lines.extend(is_evicted.then(|| "evicted  no reader accepts this entry: `cacheable explain` says why".to_owned()));
+    let is_readable = shown.is_some_and(|(content, _)| content.as_ref().is_ok() || is_sealed(content));
+    Ok(Answer::new(lines, json).succeeds_if(is_readable && !is_evicted))
+}
+
+/// The application can have a key that the tool lacks.
+fn is_sealed(content: &Result<Content<rmpv::Value>, String>) -> bool {
+    content.as_ref().is_err_and(|problem| problem.contains("encrypted"))
+}
+
+pub async fn explain(cache: &Cache, key: &str) -> Outcome {
+    let key = checked_key_of(cache, key, false).await?;
+    let Inspection::<rmpv::Value> { primary, backup, lock, inputs } = admin::inspect(cache, &key).await?;
+    let (state, detail) = match (&primary, &backup) {
+        _ if inputs.iter().any(|input| input.is_evicted) => {
+            ("evicted", "something that it depends on was evicted".to_owned())
+        }
+        (Some((content @ Err(problem), _)), _) if !is_sealed(content) => ("unreadable", problem.clone()),
+        (Some((_, left)), _) => ("live", expiry(*left)),
+        (None, Some((_, left))) => ("expired", format!("only its backup is left, which {}", expiry(*left))),
+        (None, None) if lock.is_some() => ("absent", "it is locked, by a load or after a failed one".to_owned()),
+        (None, None) => ("absent", "it was never stored, has expired, or its key was evicted".to_owned()),
+    };
+    let mut lines = vec![format!("key      {key}"), format!("state    {state}: {detail}")];
+    lines.extend(
+        inputs.iter().map(|input| format!("{}  {}", if input.is_evicted { "EVICTED" } else { "intact " }, input.name)),
+    );
+    Ok(Answer::new(lines, json!({ "key": key.as_str(), "state": state, "depends_on": inputs }))
+        .succeeds_if(state == "live"))
 }
 
 fn describe(Content { value, codec, version, tags, bytes, written_at }: &Content<rmpv::Value>) -> Vec<String> {

@@ -58,9 +58,16 @@ async fn run(Arguments { command, connection, json }: Arguments) -> Outcome {
         return Err(Failure::usage("say where Redis is, with `--redis redis://host` or CACHEABLE_REDIS"));
     }
     match command {
-        Command::Top { once } if once || json || !console::user_attended() => top::once(cache).await,
-        Command::Top { .. } => top::live(cache).await,
+        Command::Top { once, functions } => {
+            let view = if functions { top::View::Functions } else { top::View::Processes };
+            if once || json || !console::user_attended() {
+                top::once(cache, view).await
+            } else {
+                top::live(cache, view).await
+            }
+        }
         Command::Get { key } => entries::get(cache, &key).await,
+        Command::Explain { key } => entries::explain(cache, &key).await,
         Command::Evict { keys, tag } => entries::evict(cache, &keys, tag).await,
         Command::Expire { key } => entries::expire(cache, &key).await,
         Command::Clear => entries::clear(cache).await,

@@ -1,5 +1,6 @@
 //! `top`: the reports that monitors leave in Redis each second, added up.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
 
@@ -111,7 +112,53 @@ fn shortened(name: &str) -> String {
     truncate_str(&tame(name), NAME_WIDTH + usize::from(columns).saturating_sub(80) / 3, "…").into_owned()
 }
 
-pub async fn once(cache: &Cache) -> Outcome {
+#[derive(Clone, Copy)]
+pub enum View {
+    Processes,
+    Functions,
+}
+
+/// Of one function in all processes, each a second.
+#[derive(Default)]
+struct FunctionRates<'a> {
+    hits: f64,
+    calls: f64,
+    reasons: BTreeMap<&'a str, f64>,
+}
+
+fn by_function(reports: &[&Report]) -> Answer {
+    let mut all: BTreeMap<&str, FunctionRates<'_>> = BTreeMap::new();
+    for report in reports {
+        let rate = |count: u64| count as f64 / seconds(report.interval);
+        for (path, counts) in report.by_function.functions() {
+            let rates = all.entry(path).or_default();
+            rates.hits += rate(counts.hits);
+            rates.calls += rate(counts.calls());
+            for (reason, count) in report.by_function.reasons_of(path) {
+                *rates.reasons.entry(reason).or_default() += rate(count);
+            }
+        }
+    }
+    let mut all: Vec<_> = all.into_iter().collect();
+    all.sort_by(|(_, one), (_, other)| other.calls.total_cmp(&one.calls));
+    let hit_rate = |rates: &FunctionRates<'_>| (rates.calls > 0.0).then(|| rates.hits / rates.calls);
+    let row = |(path, rates): &(&str, FunctionRates<'_>)| {
+        let mut reasons: Vec<_> = rates.reasons.iter().collect();
+        reasons.sort_by(|(_, one), (_, other)| other.total_cmp(one));
+        let reasons: Vec<String> = reasons.iter().map(|(reason, rate)| format!("{reason} {rate:.0}")).collect();
+        let hits = hit_rate(rates).map_or("-".to_owned(), |rate| format!("{:.1}%", rate * 100.0));
+        vec![(*path).to_owned(), format!("{:.0}", rates.calls), hits, reasons.join(", ")]
+    };
+    let headings = ["FUNCTION", "CALLS/S", "HITS", "REASONS/S"].map(str::to_owned).to_vec();
+    let mut lines = table("<>><", [headings].into_iter().chain(all.iter().map(row)));
+    let lag = reports.iter().filter_map(|report| report.stats.follow_lag).max();
+    lines.splice(..0, lag.map(|lag| format!("the follower is {:.1} s behind", lag.as_secs_f64())));
+    let item = |(path, rates): &(&str, FunctionRates<'_>)| json!({ "name": path, "calls_per_second": rates.calls, "hit_rate": hit_rate(rates), "reasons_per_second": rates.reasons });
+    let functions: Vec<Value> = all.iter().map(item).collect();
+    Answer::new(lines, json!({ "functions": functions, "follow_lag_seconds": lag.map(|lag| lag.as_secs_f64()) }))
+}
+
+pub async fn once(cache: &Cache, view: View) -> Outcome {
     let mut all = admin::reports(cache).await?;
     all.sort_by(|one, other| one.0.cmp(&other.0));
     let reports: Vec<&Report> = all.iter().map(|(_, report)| report).collect();
@@ -125,6 +172,8 @@ pub async fn once(cache: &Cache) -> Outcome {
     if reports.is_empty() {
         let line = format!("no process reports under the prefix `{prefix}`: give the application's cache a `monitor`");
         return Ok(Answer::new([line], json).succeeds_if(false));
+    } else if matches!(view, View::Functions) {
+        return Ok(by_function(&reports));
     }
     let headings = ["PROCESS", "CALLS/S", "HITS", "LOADS/S", "FILTERED/S", "ERRORS/S", "PENDING", "BREAKER"];
     // Containers share process ids, so the start of the cache's own id tells them apart.
@@ -139,13 +188,13 @@ pub async fn once(cache: &Cache) -> Outcome {
 }
 
 /// Redraws until the terminal is gone or the process is interrupted. An outage is shown, and waited out.
-pub async fn live(cache: &Cache) -> Outcome {
+pub async fn live(cache: &Cache, view: View) -> Outcome {
     const HOME: &str = "\x1b[H";
     const CLEAR_LINE: &str = "\x1b[2K";
     const CLEAR_BELOW: &str = "\x1b[J";
     let mut terminal = Term::buffered_stdout();
     loop {
-        let lines = once(cache).await.map_or_else(|failure| vec![failure.message], |answer| answer.lines);
+        let lines = once(cache, view).await.map_or_else(|failure| vec![failure.message], |answer| answer.lines);
         let (rows, columns) = terminal.size();
         let fitted = lines.iter().take(usize::from(rows).saturating_sub(1));
         let frame: String =

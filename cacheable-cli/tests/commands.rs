@@ -96,7 +96,7 @@ async fn get_shows_what_json_lacks_and_garbage_and_a_lock() {
     grid(&shop.cache).await;
     assert_eq!(shop.json("get grid")["primary"]["value"], json!({"[1,2]": "NaN"}));
     shop.server.run::<()>("SET shop:{junk} \x1b[2J");
-    shop.says("get junk", 0, "unreadable: 4 bytes");
+    shop.says("get junk", 1, "unreadable: 4 bytes");
     shop.server.run::<()>("SET shop:{slow}:lock \x1b[2J EX 600");
     shop.says("get slow", 1, "held by a load");
 }
@@ -187,14 +187,17 @@ async fn top_adds_up_all_processes() {
             unknown += 1;
             Caller::named("eve").scope(user(cache, &format!("nobody{unknown}"))).await;
         }
-        let top = shop.json("top");
+        let (top, function) = (shop.json("top"), shop.json("top --functions")["functions"][0].clone());
         top["processes"].as_array().unwrap().len() == 2
+            && function["name"] == "commands::user"
+            && function["reasons_per_second"]["cold"].as_f64() > Some(0.0)
             && top["total"]["hit_rate"].as_f64() > Some(0.9)
             && top["hot_keys"][0]["name"] == "user:ada"
             && top["callers"][0]["name"] == "name:eve"
     })
     .await;
     shop.says("top", 0, "all 2");
+    shop.says("top --functions", 0, "commands::user");
 }
 
 #[test]
@@ -396,6 +399,30 @@ async fn get_opens_a_sealed_value_only_with_its_key() {
     assert!(run_with(&variables, &["get", "user:ada"]).out.contains(r#""name": "ada""#));
 }
 
+#[cacheable(key = "page", tags = "pages", cache = cache)]
+async fn page(cache: &Cache) -> bool {
+    user(cache, "ada").await.is_some()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn explain_names_what_was_evicted_and_get_fails_for_it() {
+    let shop = Shop::start(|builder| builder).await;
+    shop.says("explain page", 1, "state    absent");
+    page(&shop.cache).await;
+    for line in ["state    live", "intact   the tag pages", "intact   the entry user:ada", "intact   the tag users"] {
+        shop.says("explain page", 0, line);
+    }
+    shop.says("expire user:ada", 0, "expired");
+    shop.says("explain user:ada", 1, "only its backup is left");
+    shop.says("explain page", 1, "EVICTED  the entry user:ada");
+    page(&shop.cache).await;
+    shop.says("get user:ada", 0, "ada");
+    shop.says("evict --tag users", 0, "evicted");
+    shop.says("get user:ada", 1, "no reader accepts this entry");
+    shop.says("explain page", 1, "EVICTED  the tag users");
+    assert_eq!(shop.json("explain user:ada")["state"], "evicted");
+}
+
 #[cacheable(key = "price:<id>", reads = [products(id = id)], ignore(database), cache = cache)]
 async fn price(cache: &Cache, database: &Postgres, id: i64) -> String {
     database.sql(&format!("SELECT price FROM products WHERE id = {id}"))
@@ -436,8 +463,10 @@ async fn follow_prints_its_migration_and_evicts_for_an_application_without_the_d
     command.env_clear().env("CACHEABLE_FOLLOW", database.url()).env("CACHEABLE_REDIS_TIMEOUT", "20s");
     let mut follower = Process::spawn(command.args(["follow", "--prefix", "shop", "--redis", &shop.server.url()]));
     until("it is cached", async || price(&shop.cache, &database, 1).await == "10" && shop.cache.stats().hits > 0).await;
+    shop.says("explain price:1", 0, "intact   rows of products(id)");
     database.sql("UPDATE products SET price = 20");
     shop.cache.caught_up().await.unwrap();
+    shop.says("get price:1", 1, "no reader accepts this entry");
     assert_eq!(price(&shop.cache, &database, 1).await, "20");
     assert!(!follower.has_ended());
 }

@@ -38,6 +38,7 @@ mod nesting;
 mod outage;
 mod overload;
 mod processes;
+mod reasons;
 mod released;
 mod released_d5db1f5;
 mod replicas;

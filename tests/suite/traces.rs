@@ -48,7 +48,12 @@ async fn each_call_and_eviction_has_a_span_with_its_outcome(stage: Stage) {
         ("put", "user:5", "stored", store),
         ("evict", "users", "delivered", store),
     ] {
-        let (name, fields) = (format!("cache.{span}{{"), format!("key={key} outcome={outcome:?} tier={tier:?}}}"));
+        let (name, ending) = (format!("cache.{span}{{"), format!("outcome={outcome:?} tier={tier:?}"));
+        let fields = match outcome {
+            "miss" => format!(r#"key={key} {ending} reason="cold"}}"#),
+            "bypass" => format!(r#"key={key} reason="deferred" {ending}}}"#),
+            _ => format!("key={key} {ending}}}"),
+        };
         assert!(trace.lines().any(|line| line.contains(&name) && line.contains(&fields)), "{fields} in {trace}");
     }
     assert!(trace.contains("}:cache.load{") && app.cache.stats().evictions == 2, "{trace}");

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::FilterHandle;
+pub use super::explain::Input;
 pub use super::setting_values::{duration as parse_duration, mode as parse_mode};
 use crate::base::error::Error;
 use crate::config::Mode;
@@ -31,6 +32,8 @@ pub struct Inspection<T> {
     pub backup: Option<(Result<Content<T>, String>, Duration)>,
     /// The lock's token, or `resting`.
     pub lock: Option<(String, Duration)>,
+    /// Those of the primary, or else of the backup.
+    pub inputs: Vec<Input>,
 }
 
 pub struct Content<T> {
@@ -65,9 +68,12 @@ pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Re
     let (redis, key) = (redis(cache)?, &cache.qualify(key.clone()));
     let read = async |part| Ok::<_, Error>(redis.read(key, part).await?.zip(redis.time_left(key, part).await?));
     let decode = |(bytes, left): (Vec<u8>, Duration)| (content(cache, key, &bytes), left);
+    let (primary, backup) = (read(Part::Value).await?, read(Part::Backup).await?);
+    let bytes = primary.as_ref().or(backup.as_ref()).map_or(&[][..], |(bytes, _)| bytes);
     Ok(Inspection {
-        primary: read(Part::Value).await?.map(decode),
-        backup: read(Part::Backup).await?.map(decode),
+        inputs: super::explain::inputs(cache, redis, key, bytes).await?,
+        primary: primary.map(decode),
+        backup: backup.map(decode),
         lock: read(Part::Lock).await?.map(|(token, left)| (String::from_utf8_lossy(&token).into_owned(), left)),
     })
 }

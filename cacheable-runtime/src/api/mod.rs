@@ -10,6 +10,7 @@ pub mod caught_up_layer;
 #[cfg(feature = "postgres")]
 mod check_reads;
 mod entry;
+mod explain;
 mod filter;
 #[cfg(feature = "tower")]
 pub mod guard;

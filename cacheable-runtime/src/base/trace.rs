@@ -56,7 +56,7 @@ pub(crate) fn shown(logs_keys: bool, text: &dyn Display) -> &dyn Display {
 }
 
 pub(crate) fn call(function: &str, key: &dyn Display) -> Span {
-    debug_span!("cache.call", function, %key, outcome = Empty, tier = Empty)
+    debug_span!("cache.call", function, %key, outcome = Empty, tier = Empty, reason = Empty, evicted_by = Empty)
 }
 
 pub(crate) fn put(function: &str, key: &dyn Display) -> Span {

@@ -88,7 +88,6 @@ impl Dependency {
     }
 
     /// PostgreSQL's text cannot hold a NUL.
-    #[cfg(feature = "postgres")]
     pub fn from_name(name: &str) -> Option<Self> {
         serde_json::from_str(name).ok().filter(|_| !name.contains("\\u0000"))
     }

@@ -11,6 +11,7 @@ use crate::base::trace;
 use crate::function::instance::{Instance, InstancePath};
 use crate::function::miss_streak::MissStreak;
 use crate::function::overrides::Overrides;
+use crate::function::reason::Reason;
 use crate::function::size_estimate::SizeEstimate;
 
 const FIRST_BLOCK: usize = 256;
@@ -131,7 +132,7 @@ pub(crate) struct Function {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct ThreadCounts([AtomicU64; COUNTS]);
+struct ThreadCounts([AtomicU64; COUNTS], [AtomicU64; Reason::ALL.len()]);
 
 impl Function {
     #[inline(always)]
@@ -154,6 +155,14 @@ impl Function {
 
     pub(crate) fn total(&self, count: Count) -> u64 {
         self.counts.iter().map(|counts| counts.0[count as usize].load(Ordering::Relaxed)).sum()
+    }
+
+    pub fn count_reason(&self, reason: Reason) {
+        self.counts.get_or_default().1[reason as usize].fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn total_of_reason(&self, reason: Reason) -> u64 {
+        self.counts.iter().map(|counts| counts.1[reason as usize].load(Ordering::Relaxed)).sum()
     }
 
     pub fn instance(&self, path: InstancePath) -> Option<Instance> {

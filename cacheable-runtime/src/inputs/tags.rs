@@ -22,6 +22,10 @@ impl TagCells {
         self.0.as_ref().is_none_or(|cells| cells.iter().all(|evicted| !evicted.load(Ordering::Acquire)))
     }
 
+    pub fn first_evicted(&self) -> Option<usize> {
+        self.0.as_ref()?.iter().position(|evicted| evicted.load(Ordering::Acquire))
+    }
+
     /// For tags that may have been evicted already.
     pub fn dead() -> Self {
         Self(Some(Arc::new(vec![Arc::new(AtomicBool::new(true))])))

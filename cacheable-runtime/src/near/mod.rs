@@ -1,12 +1,14 @@
 //! What this process holds of a shared store: local copies, the entries of degraded mode, and loads under way. Every
 //! invalidation passes through here, from this process or from another.
 
+mod fates;
 pub(crate) mod single_flight;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use self::fates::Fates;
 use crate::base::error::BoxError;
 use crate::base::time::{AtomicInstant, CoarseInstant, SeqNo, Sequence};
 use crate::config::Config;
@@ -38,6 +40,7 @@ pub(crate) struct NearCache {
     /// Orders this process's reads, loads and invalidations.
     pub sequence: Sequence,
     pub flights: Arc<SingleFlight>,
+    pub fates: Fates,
 }
 
 /// What must still hold for a value to be kept as a copy.
@@ -64,6 +67,7 @@ impl NearCache {
             invalidated_at: (0..STRIPES).map(|_| AtomicU64::new(0)).collect(),
             cleared_at: AtomicU64::new(0),
             sequence: Sequence::default(),
+            fates: Fates::new(),
             flights: Arc::new(SingleFlight::new(config)),
         }
     }
@@ -119,6 +123,7 @@ impl NearCache {
         self.degraded.remove(key, if removal == Removal::Expire { Removal::Evict } else { removal });
         if !removal.is_of_tag() {
             self.flights.invalidate(key);
+            self.fates.note_evicted(key, self.table.now());
         }
     }
 

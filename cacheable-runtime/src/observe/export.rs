@@ -1,19 +1,23 @@
 //! Copying the counters to the `metrics` recorder.
 
-use std::collections::HashMap;
+use super::stats::Stats;
 
-use super::stats::{Counts, Stats};
+const REASONS: &str = "cacheable_reasons_total";
 
-/// Labels are the prefix and function paths. A key as a label would let callers make series without end.
+/// Labels are the prefix, function paths and reasons. A key as a label would let callers make series without end.
 ///
 /// Counters get their rise since `before`. Some recorders ignore a total, and two caches' totals would not add up.
 pub(crate) fn export(stats: &Stats, before: &Stats, prefix: &str) {
-    let earlier: HashMap<&str, Counts> = before.functions().collect();
-    for (function, counts) in stats.functions() {
-        let rises = counts.combine(earlier.get(function).copied().unwrap_or_default(), u64::saturating_sub);
-        for (name, _, rise) in rises.as_metrics() {
+    let rises = stats.since(before);
+    for (function, counts) in rises.functions() {
+        for (name, _, rise) in counts.as_metrics() {
             metrics::counter!(name, "cache" => prefix.to_owned(), "function" => function.to_owned()).increment(rise);
         }
+    }
+    for (function, reason, rise) in rises.all_reasons() {
+        let labels =
+            [("cache", prefix), ("function", function), ("reason", reason)].map(|(name, text)| (name, text.to_owned()));
+        metrics::counter!(REASONS, &labels).increment(rise);
     }
     for ((name, _, count), (.., earlier)) in totals(stats).into_iter().zip(totals(before)) {
         metrics::counter!(name, "cache" => prefix.to_owned()).increment(count.saturating_sub(earlier));
@@ -36,6 +40,7 @@ pub(crate) fn export(stats: &Stats, before: &Stats, prefix: &str) {
 
 /// It is repeated with each export, since the recorder may be installed after the cache.
 fn describe(stats: &Stats) {
+    metrics::describe_counter!(REASONS, "Calls that missed or bypassed the cache, by their reason.");
     for (name, description, _) in stats.as_metrics().chain(totals(stats)) {
         metrics::describe_counter!(name, description);
     }

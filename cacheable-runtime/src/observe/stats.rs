@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::function::reason::Reason;
 use crate::function::registry::{Count, Function, Registry, is_named};
 
 macro_rules! counts {
@@ -100,6 +101,8 @@ impl Counts {
 pub struct Stats {
     total: Counts,
     functions: BTreeMap<String, Counts>,
+    /// By function, and then by reason.
+    reasons: BTreeMap<String, BTreeMap<String, u64>>,
     /// Whether the breaker of Redis, or of any of its shards, is open, or a Cluster has a slot without an owner.
     pub is_degraded: bool,
     /// Whether messages from other processes are arriving.
@@ -134,11 +137,54 @@ impl Stats {
     /// The counts, without the state of the store.
     pub(crate) fn of(all: &Registry) -> Self {
         let mut functions: BTreeMap<String, Counts> = BTreeMap::new();
+        let mut reasons: BTreeMap<String, BTreeMap<String, u64>> = BTreeMap::new();
         for function in all.iter() {
+            let totals = Reason::ALL.iter().map(|&reason| (reason.name(), function.total_of_reason(reason)));
+            for (reason, total) in totals.filter(|(_, total)| *total > 0) {
+                *reasons.entry(function.name.to_owned()).or_default().entry(reason.to_owned()).or_default() += total;
+            }
             let counts = functions.entry(function.name.to_owned()).or_default();
             *counts = counts.combine(Counts::of(function), u64::saturating_add);
         }
-        Self { total: sum(functions.values().copied()), functions, ..Self::default() }
+        Self { total: sum(functions.values().copied()), functions, reasons, ..Self::default() }
+    }
+
+    /// How much each count has risen, without the state of the store.
+    pub(crate) fn since(&self, earlier: &Self) -> Self {
+        let mut rises = Self { functions: self.functions.clone(), reasons: self.reasons.clone(), ..Self::default() };
+        for (path, counts) in &mut rises.functions {
+            *counts = counts.combine(earlier.functions.get(path).copied().unwrap_or_default(), u64::saturating_sub);
+        }
+        for (path, reason, count) in earlier.all_reasons() {
+            if let Some(own) = rises.reasons.get_mut(path).and_then(|reasons| reasons.get_mut(reason)) {
+                *own = own.saturating_sub(count);
+            }
+        }
+        Self { total: sum(rises.functions.values().copied()), ..rises }
+    }
+
+    /// Why calls missed or bypassed the cache: a count for each reason that has occurred, such as `"expired"`.
+    pub fn reasons(&self) -> BTreeMap<&str, u64> {
+        self.sum_of_reasons(|_| true)
+    }
+
+    /// The same for the functions whose path ends in `name`.
+    pub fn reasons_of(&self, name: &str) -> BTreeMap<&str, u64> {
+        self.sum_of_reasons(|path| is_named(path, name))
+    }
+
+    fn sum_of_reasons(&self, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<&str, u64> {
+        let mut sums = BTreeMap::<&str, u64>::new();
+        for (_, reason, count) in self.all_reasons().filter(|(path, _, count)| *count > 0 && is_wanted(path)) {
+            let sum = sums.entry(reason).or_default();
+            *sum = sum.saturating_add(count);
+        }
+        sums
+    }
+
+    /// Each is a function's path, a reason and a count.
+    pub(super) fn all_reasons(&self) -> impl Iterator<Item = (&str, &str, u64)> {
+        self.reasons.iter().flat_map(|(path, all)| all.iter().map(move |(reason, count)| (&**path, &**reason, *count)))
     }
 
     /// The counts of the functions whose path ends in `name`, such as `"find"` or `"UserRepo::find"`.

@@ -3,6 +3,7 @@
 //! The rule: when the cache cannot know that an answer is right, the call runs its body.
 
 use crate::function::policy::Standing;
+use crate::function::reason::Reason;
 use crate::state::transaction::TransactionState;
 
 /// What a call does with its entry.
@@ -33,51 +34,6 @@ impl Purpose {
 
     pub fn ignores_entry(self) -> bool {
         matches!(self, Self::Force | Self::Uncached | Self::Bare)
-    }
-}
-
-/// Why a call does not use the cache.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Bypass {
-    Condition,
-    BrokenKey,
-    /// A body around it loads or changes its entry.
-    OwnEntry,
-    Deferred,
-    Transaction,
-    AssumedTransaction,
-    /// A body around it promises to follow the database, and its own entry does not.
-    InsideReads,
-    Off,
-    NoTenant,
-    Unfollowed,
-}
-
-impl Bypass {
-    /// Whether the cache is in doubt, and was not told to stand aside.
-    pub fn is_doubt(self) -> bool {
-        self.advice().is_some() || self == Self::Unfollowed
-    }
-
-    /// What the user can write to get hits. The follower explains `Unfollowed` itself.
-    pub fn advice(self) -> Option<&'static str> {
-        Some(match self {
-            Self::Transaction => {
-                "it is in a transaction: to take hits there, run the transaction inside `deferred_with_hits`"
-            }
-            Self::AssumedTransaction => {
-                "its connection may be in a transaction, and cannot be asked: pass the pool, or give the argument a \
-                 concrete type and turn on the feature `sqlx` or `diesel-async`"
-            }
-            Self::InsideReads => "it has no `reads`, but a function that calls it has: give it `reads` too",
-            Self::NoTenant => {
-                "it names no tenant, but this process uses namespaces: call it inside `namespace(..).scope(..)`, wrap a \
-                 spawned future in `Cache::in_current_scope`, or write `shared = true` if all tenants share its value"
-            }
-            Self::Condition | Self::BrokenKey | Self::OwnEntry | Self::Deferred | Self::Off | Self::Unfollowed => {
-                return None;
-            }
-        })
     }
 }
 
@@ -118,7 +74,7 @@ pub(crate) enum Deferral {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Plan {
     pub purpose: Purpose,
-    pub bypass: Option<Bypass>,
+    pub bypass: Option<Reason>,
     /// It tells the bodies around it what it reads.
     pub is_nested: bool,
 }
@@ -147,30 +103,30 @@ impl Plan {
 }
 
 #[inline(always)]
-fn reason_to_run_at_once(call: Call, around: Surroundings) -> Option<Bypass> {
+fn reason_to_run_at_once(call: Call, around: Surroundings) -> Option<Reason> {
     let has_reads = call.standing != Standing::Unneeded;
     Some(match (around.deferral, call.transaction) {
-        _ if !call.is_wanted => Bypass::Condition,
-        _ if !call.has_key => Bypass::BrokenKey,
-        (Some(Deferral::RunsBody), _) => Bypass::Deferred,
+        _ if !call.is_wanted => Reason::Condition,
+        _ if !call.has_key => Reason::BrokenKey,
+        (Some(Deferral::RunsBody), _) => Reason::Deferred,
         // A transaction evicts nothing for `reads`, so it could not know which hits it has made old.
-        (Some(Deferral::TakesHit), _) if has_reads => Bypass::Deferred,
-        _ if around.is_inside_own_entry => Bypass::OwnEntry,
-        (None, TransactionState::Open) => Bypass::Transaction,
-        (None, TransactionState::Assumed) => Bypass::AssumedTransaction,
-        _ if around.is_inside_reads && !has_reads => Bypass::InsideReads,
+        (Some(Deferral::TakesHit), _) if has_reads => Reason::Deferred,
+        _ if around.is_inside_own_entry => Reason::OwnEntry,
+        (None, TransactionState::Open) => Reason::Transaction,
+        (None, TransactionState::Assumed) => Reason::AssumedTransaction,
+        _ if around.is_inside_reads && !has_reads => Reason::InsideReads,
         _ => return None,
     })
 }
 
 #[inline(always)]
-fn reason_not_to_cache(call: Call) -> Option<Bypass> {
+fn reason_not_to_cache(call: Call) -> Option<Reason> {
     if !call.is_on {
-        Some(Bypass::Off)
+        Some(Reason::Off)
     } else if call.lacks_tenant {
-        Some(Bypass::NoTenant)
+        Some(Reason::NoTenant)
     } else if call.standing == Standing::Unfollowed {
-        Some(Bypass::Unfollowed)
+        Some(Reason::Unfollowed)
     } else {
         None
     }
@@ -205,20 +161,20 @@ mod tests {
             (call, refreshing, Force, None),
             (call, Surroundings { imposed: Some(Warm), ..plain }, Warm, None),
             (Call { purpose: Peek, ..call }, refreshing, Bare, None),
-            (Call { is_wanted: false, ..no_tenant }, plain, Bare, Some(Bypass::Condition)),
-            (Call { has_key: false, ..call }, plain, Bare, Some(Bypass::BrokenKey)),
-            (Call { is_on: false, ..call }, refreshing, Uncached, Some(Bypass::Off)),
-            (no_tenant, plain, Uncached, Some(Bypass::NoTenant)),
-            (no_tenant, with_hits, Bare, Some(Bypass::NoTenant)),
-            (in_transaction, refreshing, Bare, Some(Bypass::Transaction)),
+            (Call { is_wanted: false, ..no_tenant }, plain, Bare, Some(Reason::Condition)),
+            (Call { has_key: false, ..call }, plain, Bare, Some(Reason::BrokenKey)),
+            (Call { is_on: false, ..call }, refreshing, Uncached, Some(Reason::Off)),
+            (no_tenant, plain, Uncached, Some(Reason::NoTenant)),
+            (no_tenant, with_hits, Bare, Some(Reason::NoTenant)),
+            (in_transaction, refreshing, Bare, Some(Reason::Transaction)),
             (in_transaction, with_hits, Peek, None),
-            (Call { transaction: TransactionState::Assumed, ..call }, plain, Bare, Some(Bypass::AssumedTransaction)),
-            (call, Surroundings { deferral: Some(Deferral::RunsBody), ..plain }, Bare, Some(Bypass::Deferred)),
-            (followed, with_hits, Bare, Some(Bypass::Deferred)),
-            (call, Surroundings { is_inside_own_entry: true, ..plain }, Bare, Some(Bypass::OwnEntry)),
-            (call, inside_reads, Bare, Some(Bypass::InsideReads)),
+            (Call { transaction: TransactionState::Assumed, ..call }, plain, Bare, Some(Reason::AssumedTransaction)),
+            (call, Surroundings { deferral: Some(Deferral::RunsBody), ..plain }, Bare, Some(Reason::Deferred)),
+            (followed, with_hits, Bare, Some(Reason::Deferred)),
+            (call, Surroundings { is_inside_own_entry: true, ..plain }, Bare, Some(Reason::OwnEntry)),
+            (call, inside_reads, Bare, Some(Reason::InsideReads)),
             (followed, inside_reads, Purpose::Call, None),
-            (Call { standing: Standing::Unfollowed, ..call }, plain, Uncached, Some(Bypass::Unfollowed)),
+            (Call { standing: Standing::Unfollowed, ..call }, plain, Uncached, Some(Reason::Unfollowed)),
         ];
         for (row, (call, around, purpose, bypass)) in cases.into_iter().enumerate() {
             let plan = Plan::new(call, around);

@@ -95,7 +95,7 @@ fn spec(key: &str, tags: &[&str]) -> EntrySpec {
         value_type: &Typed::<u32>::OF.erased,
         can_be_absent: false,
     };
-    EntrySpec::new(declared, None, Registry::new(&config()).of(&SITE), &config()).unwrap()
+    EntrySpec::new(declared, None, Registry::new(Vec::new(), false).of(&SITE), &config()).unwrap()
 }
 
 async fn locked(store: &Store, spec: &EntrySpec, request: LockRequest<'_>) -> Lock {

@@ -54,7 +54,7 @@ use self::redis::Redis;
 #[cfg(any(test, feature = "simulation"))]
 use self::simulated::Simulated;
 pub(crate) use self::types::{
-    Clearing, EntryId, Field, FilterRef, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
+    Clearing, EntryId, Field, FilterRef, Flaw, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
     QueuedReload, RecordCopy, RecordPart, Removal, Saved, Seen, StoreError, StoreResult, TTL_UNDER_HOLD, TagState,
     TtlChange, TtlHash, Writer,
 };
@@ -63,6 +63,7 @@ use crate::base::error::Error;
 use crate::base::trace::Tier;
 use crate::config::Mode;
 use crate::entry::{EntrySpec, Loaded};
+use crate::function::reason::Reason;
 use crate::key::{HiddenTag, Key};
 
 /// What the keys of jobs start with.
@@ -132,6 +133,11 @@ impl Store {
     /// Reads an entry's `Value` or `Backup`, and checks it against its tags and the reader's type.
     pub async fn get(&self, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
         dispatch!(self, store => remote::get(&**store, spec, part).await, memory => Ok(store.get(spec, part)))
+    }
+
+    /// Why `get` finds nothing. Only a store in memory keeps an entry that has expired or lost a tag.
+    pub fn why_absent(&self, spec: &EntrySpec) -> Option<Reason> {
+        dispatch!(self, _store => None, memory => _store.why_absent(spec))
     }
 
     /// Tries for the key's lock, and notes the present state of its tags. It never waits for a holder.
@@ -323,6 +329,11 @@ impl Store {
             _store.table.advance(time);
             true
         })
+    }
+
+    /// Entries that were locked before this time, on the server's clock, may have come back from an eviction.
+    pub fn void_until(&self) -> u64 {
+        dispatch!(self, store => remote::Server::void_until(&**store), memory => 0)
     }
 
     /// For the operator's tool.

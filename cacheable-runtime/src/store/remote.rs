@@ -16,7 +16,7 @@ use super::held_locks::HeldLocks;
 use super::lease::{Certainty, Lease};
 use super::pipelined::together;
 use super::types::{
-    EntryId, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, TagState, Writer,
+    EntryId, Flaw, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, TagState, Writer,
 };
 use crate::base::random::token;
 use crate::base::time::CoarseInstant;
@@ -143,11 +143,11 @@ fn decode(
         Ok((header, payload)) if has_tokens(&header, &tokens[..spec.tag_count_in(header.format)]) => {
             decode_value(server, spec, fetched, id, &header, &payload)
         }
-        Ok(_) => {
+        Ok((header, _)) => {
             id.needs_recheck = needs_recheck();
-            Seen::Unusable { id, reason: None }
+            Seen::Unusable { id, flaw: lost_tag(spec, &header, tokens).map_or(Flaw::NewToken, Flaw::Evicted) }
         }
-        Err(reason) => Seen::Unusable { id, reason: Some(reason) },
+        Err(reason) => Seen::Unusable { id, flaw: Flaw::Unreadable(reason) },
     }
 }
 
@@ -162,11 +162,11 @@ async fn decode_with_dependencies(
     let mut id = identify(spec, &fetched);
     let (header, payload) = match spec.open_entry(fetched.bytes()) {
         Ok(opened) => opened,
-        Err(reason) => return Ok(Seen::Unusable { id, reason: Some(reason) }),
+        Err(reason) => return Ok(Seen::Unusable { id, flaw: Flaw::Unreadable(reason) }),
     };
     let DependencyList { digest, mut dependencies, value } = match spec.open_dependencies(&header, &payload) {
         Ok(list) => list,
-        Err(reason) => return Ok(Seen::Unusable { id, reason: Some(reason) }),
+        Err(reason) => return Ok(Seen::Unusable { id, flaw: Flaw::Unreadable(reason) }),
     };
     let present = read_tokens(server, &dependencies.names().cloned().collect::<Vec<_>>()).await?;
     tokens.truncate(spec.tag_count_in(header.format));
@@ -179,7 +179,12 @@ async fn decode_with_dependencies(
     let has_its_digest = (header.is_absent && !spec.policy.has_result_rows()) || digest == spec.policy.result_tags;
     if !(has_its_tags && has_its_dependencies && has_its_digest) {
         id.needs_recheck = needs_recheck && !has_its_tags;
-        return Ok(Seen::Unusable { id, reason: None });
+        let lost_dependency = || {
+            let mut all = dependencies.tags.iter().zip(&present);
+            all.find(|((_, token), present)| **present == 0 || token != *present).map(|((tag, _), _)| tag.clone())
+        };
+        let lost = lost_tag(spec, &header, &tokens).or_else(lost_dependency);
+        return Ok(Seen::Unusable { id, flaw: lost.map_or(Flaw::NewToken, Flaw::Evicted) });
     }
     id.dependencies = Some(Arc::new(dependencies));
     Ok(decode_value(server, spec, &fetched, id, &header, value))
@@ -202,11 +207,11 @@ fn decode_value(
     payload: &[u8],
 ) -> Seen {
     if header.written_at < server.void_until() {
-        return Seen::Unusable { id, reason: None };
+        return Seen::Unusable { id, flaw: Flaw::Void };
     }
     let value = match fetched.decode(spec, header, payload) {
         Ok(value) => value,
-        Err(reason) => return Seen::Unusable { id, reason: Some(reason) },
+        Err(reason) => return Seen::Unusable { id, flaw: Flaw::Unreadable(reason) },
     };
     let expires_at = match header.expires_at {
         millis if millis != 0 && spec.needs_expiry() => server.local_time_of(&spec.key, millis),
@@ -214,6 +219,13 @@ fn decode_value(
     };
     let (ttl, is_provisional) = (header.ttl(), header.is_provisional);
     Seen::Usable(Found { id, value, expires_at, ttl, is_provisional, is_from_memory: false })
+}
+
+/// The first of the reader's tags whose present token the header lacks.
+#[cold]
+fn lost_tag(spec: &EntrySpec, header: &Header, tokens: &[u64]) -> Option<Key> {
+    let mut own = spec.tags.iter().zip(tokens).take(spec.tag_count_in(header.format));
+    own.find(|(_, token)| !header.tag_tokens.contains(token)).map(|(tag, _)| tag.clone())
 }
 
 /// Whether the header has these tokens, in any order.
@@ -366,7 +378,7 @@ fn tokens_of(tags: &[Option<Fetched>]) -> TagTokens {
 }
 
 /// Zero for anything but a token.
-fn parse_token(bytes: &[u8]) -> u64 {
+pub(super) fn parse_token(bytes: &[u8]) -> u64 {
     str::from_utf8(bytes).ok().and_then(|text| u64::from_str_radix(text, 16).ok()).unwrap_or(0)
 }
 

@@ -99,11 +99,18 @@ pub(crate) struct TagState {
 /// An entry that a store holds.
 pub(crate) enum Seen {
     Usable(Found),
-    /// There is no `reason` if one of its tags was evicted, since that is no fault.
-    Unusable {
-        id: EntryId,
-        reason: Option<BoxError>,
-    },
+    Unusable { id: EntryId, flaw: Flaw },
+}
+
+/// Why a reader cannot use an entry.
+pub(crate) enum Flaw {
+    /// It has lost this tag.
+    Evicted(Key),
+    /// The follower has given a table that it reads a new token.
+    NewToken,
+    /// It is from before a loss of data.
+    Void,
+    Unreadable(BoxError),
 }
 
 impl Seen {

@@ -47,7 +47,7 @@ impl ValueType {
         }
         let is_complete = (self.fingerprint)().is_complete;
         // Under `flatten`, `tag` and `untagged`, serde reads every format as a human-readable one. The fingerprint is
-        // incomplete there. JSON comes before the last choice because every release can read it.
+        // incomplete there. JSON is there for types such as `RawValue`.
         let encodings: &[Encoding] = match codec {
             Codec::MessagePack if !is_complete => {
                 &[Encoding::MessagePack, Encoding::Json, Encoding::ReadableMessagePack]

@@ -53,6 +53,7 @@ async fn plain_sql_evicts_exactly_the_entries_that_read_the_row(stage: Stage) {
     blog.assert_follows(&postgres, async || blog.name(1).await, "INSERT INTO countries VALUES ('de')").await;
     let stats = blog.cache.stats();
     assert!(stats.follow_lag.is_some() && stats.retained_wal_bytes > 0 && stats.unreadable == 0, "{stats:?}");
+    assert!(stats.reasons_of("profile")["row_changed"] >= 5, "{stats:?}");
 }
 
 impl Blog {

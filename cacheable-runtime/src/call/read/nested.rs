@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::request::Request;
 use crate::function::policy::Standing;
+use crate::function::reason::Reason;
 use crate::inputs::read_set::{Dependencies, Gap, Inputs};
 use crate::invalidation::Invalidation;
 use crate::key::HiddenTag;
-use crate::state::plan::{Bypass, Purpose};
+use crate::state::plan::Purpose;
 use crate::store::{Removal, StoreResult, TTL_UNDER_HOLD, TagState};
 
 /// It does so even if the call skips the cache, since the writer of its rows names only its key. An error is the store's.
@@ -52,8 +53,8 @@ fn gap_in(Request { plan, spec, context, .. }: &Request) -> Option<Gap> {
         return Some(Gap::Transaction);
     }
     match plan.bypass? {
-        Bypass::BrokenKey => Some(Gap::BrokenKey),
-        Bypass::Transaction | Bypass::AssumedTransaction => Some(Gap::Transaction),
+        Reason::BrokenKey => Some(Gap::BrokenKey),
+        Reason::Transaction | Reason::AssumedTransaction => Some(Gap::Transaction),
         _ if spec.policy.standing == Standing::Unfollowed => Some(Gap::Unfollowed),
         // Only a load that holds the lock learns the tokens of its result's tags.
         _ if spec.policy.result_tags != 0 => Some(Gap::Overtaken),

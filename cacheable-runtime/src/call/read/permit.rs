@@ -13,13 +13,14 @@ use crate::base::time::{CoarseInstant, SeqNo};
 use crate::base::trace::{self, Tier};
 use crate::call::fill::Fill;
 use crate::entry::{EntrySpec, Loaded};
+use crate::function::reason::Reason;
 use crate::function::registry::Count;
 use crate::inputs::read_set::{Dependencies, Gap, Inputs, ReadSet};
 use crate::invalidation::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::near::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
 use crate::state::context::{Body, Context};
-use crate::state::plan::{Bypass, Purpose};
+use crate::state::plan::Purpose;
 use crate::store::{Removal, Writer};
 use crate::value::Stored;
 
@@ -110,7 +111,7 @@ impl LoadPermit {
             };
             // Redis is healthy in these cases, so a body that waits for a call in another task must not stall for long.
             let is_healthy = is_unlocked
-                && (request.plan.bypass == Some(Bypass::NoTenant) || request.inner().recovery.is_refilling());
+                && (request.plan.bypass == Some(Reason::NoTenant) || request.inner().recovery.is_refilling());
             let max_hold = request.inner().config.max_hold;
             let demand = Demand {
                 hang_time: if is_healthy {
@@ -253,6 +254,10 @@ impl Load {
         let sent = inner.near.sequence.next();
         let sent_at = inner.local.now();
         let saved = fill.store(search.request.filler(), loaded, self.writer()).await?.ok()?;
+        if let Some(ttls) = saved.ttls.filter(|_| saved.is_accepted) {
+            // Redis counts the time from the grant of the lock at the earliest.
+            inner.near.fates.note_stored(&spec.key, search.request.began_at + ttls.value - CoarseInstant::LAG);
+        }
         // A provisional value must not reach a call that begins after the commit, or after the replica has caught up.
         if !saved.is_accepted || search.route != Route::Normal || loaded.inputs.short_ttl.is_some() {
             return saved.is_accepted.then_some(self.began);

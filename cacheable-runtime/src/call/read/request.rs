@@ -11,6 +11,7 @@ use crate::base::trace::{self, Tier};
 use crate::call::fill::Filler;
 use crate::entry::{Declared, EntrySpec};
 use crate::function::policy::Policy;
+use crate::function::reason::Reason;
 use crate::function::registry::{Count, Function, Site, Warning};
 use crate::inputs::read_set::{Dependencies, Inputs};
 use crate::key::namespace::Namespace;
@@ -99,19 +100,25 @@ impl Request {
         }
         let Self { context, cache, spec, .. } = &*request;
         request.plan = Plan::new(call, context.surroundings(&cache.inner, &spec.key, || &spec.tags));
-        if request.plan.bypass.is_some() {
-            request.note_bypass();
+        if let Some(reason) = request.plan.bypass {
+            request.note_bypass(reason);
         }
         Some(request)
     }
 
     #[cold]
-    fn note_bypass(&self) {
-        match self.plan.bypass.filter(|bypass| bypass.is_doubt()).map(|bypass| bypass.advice()) {
-            Some(Some(advice)) => self.function().count_for_reason(Count::Bypassed, Warning::Bypassed, advice),
-            Some(None) => self.function().count(Count::Bypassed),
+    fn note_bypass(&self, reason: Reason) {
+        self.count_reason(reason);
+        match reason.advice() {
+            Some(advice) => self.function().count_for_reason(Count::Bypassed, Warning::Bypassed, advice),
+            None if reason.is_doubt() => self.function().count(Count::Bypassed),
             None => {}
         }
+    }
+
+    pub(super) fn count_reason(&self, reason: Reason) {
+        self.function().count_reason(reason);
+        self.span.record("reason", reason.name());
     }
 
     pub fn is_nested(&self) -> bool {

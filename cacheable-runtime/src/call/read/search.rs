@@ -10,6 +10,7 @@ use super::request::Request;
 use crate::base::time::{CoarseInstant, SeqNo};
 use crate::base::trace::{self, Tier};
 use crate::function::policy::Standing;
+use crate::function::reason::Reason;
 use crate::function::registry::{Count, Warning};
 use crate::inputs::read_set::{Dependencies, Gap, Inputs};
 use crate::inputs::tags::TagCells;
@@ -18,7 +19,7 @@ use crate::near::CopyGuard;
 use crate::near::single_flight::{FlightResult, Lane, Role, SharedAnswer, Validity};
 use crate::state::context::Context;
 use crate::state::plan::Purpose;
-use crate::store::{EntryId, Found, Part, Seen, Store, StoreError, StoreResult};
+use crate::store::{EntryId, Flaw, Found, Part, Seen, Store, StoreError, StoreResult};
 use crate::value::Stored;
 
 /// A request, and what it has learned so far.
@@ -30,6 +31,7 @@ pub(crate) struct Search {
     pub(super) last_resort: Option<Stored>,
     /// The entry that was seen and not used. Looking again finds only a newer one.
     pub(super) rejected: Option<EntryId>,
+    why_rejected: Option<Reason>,
     /// The tags in the near cache, captured before the read or load that they guard.
     pub(super) local_tags: TagCells,
     /// Those of the value that it has found or loaded. Their cells are among `local_tags`.
@@ -87,6 +89,7 @@ impl Search {
             last_resort: None,
             dependencies: None,
             rejected: None,
+            why_rejected: None,
             local_tags: TagCells::default(),
             has_not_looked: false,
             has_missed: false,
@@ -123,7 +126,7 @@ impl Search {
         };
         match found {
             None if search.request.plan.purpose == Purpose::Peek => {
-                search.request.count_miss(Count::Misses);
+                search.count_miss();
                 Lookup::Nothing(search.request.context_of_bare_body())
             }
             None => Lookup::Miss(Box::new(search)),
@@ -163,7 +166,7 @@ impl Search {
         } else if wants_backup && self.stale.is_none() {
             match self.get(Part::Backup).await? {
                 Some(Seen::Usable(backup)) if self.may_trust(&backup) => self.stale = Some(Stale::Backup(backup.value)),
-                Some(Seen::Unusable { reason: Some(reason), .. }) => self.count_unreadable(&reason),
+                Some(Seen::Unusable { flaw: Flaw::Unreadable(reason), .. }) => self.count_unreadable(&reason),
                 _ => {}
             }
         }
@@ -313,16 +316,15 @@ impl Search {
     pub(super) fn take_if_fresh(&mut self, seen: Seen, read_at: SeqNo) -> Option<Found> {
         let found = match seen {
             Seen::Usable(found) => found,
-            Seen::Unusable { id, reason } => {
-                if let Some(reason) = reason {
-                    self.count_unreadable(&reason);
-                }
+            Seen::Unusable { id, flaw } => {
+                self.note_flaw(flaw);
                 self.rejected = Some(id);
                 return None;
             }
         };
         // The load around this call may have begun after the hold or the lag, and would keep the value for a whole TTL.
         if (found.is_provisional && self.request.plan.is_nested) || !self.may_trust(&found) {
+            self.why_rejected = Some(Reason::Untrusted);
             self.rejected = Some(found.id);
             return None;
         }
@@ -335,6 +337,7 @@ impl Search {
         let can_be_due = self.route == Route::Normal && found.value.is_some() && !spec.policy.refresh_ahead.is_zero();
         if can_be_due && self.request.plan.purpose != Purpose::Peek && refresh_at <= self.request.inner().local.now() {
             self.stale = Some(Stale::DueForRefresh(found.value));
+            self.why_rejected = Some(Reason::Refresh);
             self.rejected = Some(found.id);
             return None;
         }
@@ -399,8 +402,50 @@ impl Search {
     pub fn count_miss(&self) {
         match self.stale {
             Some(Stale::Audited(..)) => self.request.count_hit(None),
-            _ => self.request.count_miss(Count::Misses),
+            _ => {
+                self.request.count_miss(Count::Misses);
+                // A bypass was counted when it was planned.
+                if self.request.plan.bypass.is_none() {
+                    self.request.count_reason(self.why_missed());
+                }
+            }
         }
+    }
+
+    fn why_missed(&self) -> Reason {
+        let (inner, spec) = (self.request.inner(), &self.request.spec);
+        if spec.policy.standing == Standing::Lapsed {
+            Reason::FollowerBehind
+        } else if self.route != Route::Normal {
+            Reason::RedisFailed
+        } else if matches!(self.request.plan.purpose, Purpose::Force | Purpose::Refresh) {
+            Reason::Refresh
+        } else {
+            let ttl = spec.policy.ttl.unwrap_or(inner.config.default_ttl);
+            let has_backup = matches!(self.stale, Some(Stale::Backup(_)));
+            let known =
+                self.why_rejected.or_else(|| inner.store.why_absent(spec)).or(has_backup.then_some(Reason::Expired));
+            known.unwrap_or_else(|| inner.near.fates.why_absent(&spec.key, inner.local.now(), ttl))
+        }
+    }
+
+    #[cold]
+    fn note_flaw(&mut self, flaw: Flaw) {
+        let request = &self.request;
+        self.why_rejected = Some(match flaw {
+            Flaw::Evicted(tag) => {
+                request
+                    .span
+                    .record("evicted_by", tracing::field::display(request.function().shown(&tag.split_hidden().1)));
+                Reason::of_evicted(&tag, &request.spec.key)
+            }
+            Flaw::NewToken => Reason::RowChanged,
+            Flaw::Void => Reason::Untrusted,
+            Flaw::Unreadable(problem) => {
+                self.count_unreadable(&problem);
+                Reason::OtherType
+            }
+        });
     }
 
     /// A copy that can still serve the stale value once this one belongs to a load. `None` if there is no such value.

@@ -126,6 +126,9 @@ pub struct Report {
     pub stats: Stats,
     /// The counts of the last `interval`.
     pub recent: Counts,
+    /// The same for each function, with the reasons.
+    #[serde(default)]
+    pub by_function: Stats,
     pub interval: Duration,
     pub traffic: Traffic,
 }
@@ -227,7 +230,7 @@ impl TrafficSampler {
         Some(Reporter {
             monitor,
             detector: Detector::default(),
-            counted: Counts::default(),
+            counted: Stats::default(),
             counted_at: CoarseInstant::now(),
         })
     }
@@ -244,7 +247,7 @@ impl TrafficSampler {
 pub(crate) struct Reporter {
     monitor: Monitor,
     detector: Detector,
-    counted: Counts,
+    counted: Stats,
     counted_at: CoarseInstant,
 }
 
@@ -259,8 +262,8 @@ impl Reporter {
             }
         }
         sampler.rotate_window(self.monitor.window);
-        let recent = stats.combine(std::mem::replace(&mut self.counted, *stats), u64::saturating_sub);
+        let by_function = stats.since(&std::mem::replace(&mut self.counted, stats.clone()));
         let interval = std::mem::replace(&mut self.counted_at, CoarseInstant::now()).elapsed();
-        Report { process: std::process::id(), stats, recent, interval, traffic }
+        Report { process: std::process::id(), stats, recent: *by_function, by_function, interval, traffic }
     }
 }

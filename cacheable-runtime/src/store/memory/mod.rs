@@ -20,8 +20,8 @@ use self::filter::MemoryFilter;
 use self::queues::Queues;
 use self::ttl_hash::MemoryHash;
 use super::types::{
-    EntryId, Found, LockAttempt, LockRequest, Part, RecordCopy, RecordPart, Removal, Saved, Seen, TagState, TtlChange,
-    Writer,
+    EntryId, Flaw, Found, LockAttempt, LockRequest, Part, RecordCopy, RecordPart, Removal, Saved, Seen, TagState,
+    TtlChange, Writer,
 };
 use super::waiters::QueueSignals;
 use super::{HEARTBEAT_TTL, marks};
@@ -30,6 +30,7 @@ use crate::base::time::{Clock, CoarseInstant, millis};
 use crate::config::Config;
 use crate::entry::{EntrySpec, Loaded};
 use crate::function::policy::{Policy, Ttls};
+use crate::function::reason::Reason;
 use crate::inputs::tags::TagCells;
 use crate::key::Key;
 use crate::table::{Entry, Lifetime, Table};
@@ -143,9 +144,20 @@ impl MemoryStore {
                 let is_provisional = lifetime.is_provisional;
                 Seen::Usable(Found { id, value: entry.value, expires_at, ttl, is_provisional, is_from_memory: true })
             }
-            // The tags of `reads` change with their tokens, which is no fault.
-            Err(reason) => Seen::Unusable { id, reason: (!spec.policy.has_reads()).then_some(reason) },
+            // The tags of `reads` change with their tokens.
+            Err(_) if spec.policy.has_reads() => Seen::Unusable { id, flaw: Flaw::NewToken },
+            Err(reason) => Seen::Unusable { id, flaw: Flaw::Unreadable(reason) },
         })
+    }
+
+    pub(super) fn why_absent(&self, spec: &EntrySpec) -> Option<Reason> {
+        let entry = self.table.get(&spec.key)?;
+        // The cells of the entry's own tags come first. Those of its dependencies have no names.
+        let Some(place) = entry.tags.first_evicted() else { return Some(Reason::Expired) };
+        let reasons =
+            entry.dependencies.iter().flat_map(|all| all.names()).map(|tag| Reason::of_evicted(tag, &spec.key));
+        let own = spec.tags.get(place).map(|tag| Reason::of_evicted(tag, &spec.key));
+        own.or_else(|| reasons.max_by_key(|&reason| reason == Reason::InnerEvicted))
     }
 
     pub(super) fn lock(self: &Arc<Self>, spec: &EntrySpec, request: LockRequest<'_>) -> LockAttempt<Lock> {

@@ -14,6 +14,7 @@ mod pubsub;
 mod queue;
 mod record;
 mod script;
+mod tag_search;
 mod ttl_hash;
 
 use std::sync::Arc;
