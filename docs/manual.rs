@@ -3,12 +3,13 @@
 #![cfg(doctest)]
 
 macro_rules! pages {
-    ($($page:ident)*) => {$(
-        #[doc = include_str!(concat!(stringify!($page), ".md"))]
+    ($folder:literal: $($page:ident)*) => {$(
+        #[doc = include_str!(concat!($folder, "/", stringify!($page), ".md"))]
         mod $page {}
     )*};
 }
-pages!(failures options values writes tenants following warming settings servers operations recipes locks testing);
+pages!("guide": failures writes tenants following warming recipes locks testing);
+pages!("reference": options values settings servers operations);
 
 #[doc = include_str!("../README.md")]
 mod readme {}

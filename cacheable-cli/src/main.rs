@@ -1,4 +1,4 @@
-//! `cacheable`: an operator's view of a cache in Redis. `docs/cli.md` is its manual.
+//! `cacheable`: an operator's view of a cache in Redis. `docs/reference/cli.md` is its manual.
 
 mod arguments;
 mod callers;

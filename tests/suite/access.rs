@@ -16,9 +16,9 @@ run_on!([Single, Cluster, Sentinel]: the_documented_acl_is_enough);
 run_on!([Single]: a_user_without_channels_polls_with_one_warning, databases_stay_apart);
 run_on!([Memory]: a_unix_socket_works);
 
-/// Creates the user of `docs/operations.md`, for the prefix `t`.
+/// Creates the user of `docs/reference/operations.md`, for the prefix `t`.
 fn create_user(stage: &Stage, adjust: impl Fn(String) -> String) {
-    let manual = include_str!("../../docs/operations.md");
+    let manual = include_str!("../../docs/reference/operations.md");
     let block = manual.split("```").find_map(|block| block.strip_prefix("text\nACL SETUSER")).unwrap();
     let command = format!("ACL SETUSER {}", block.split_whitespace().collect::<Vec<_>>().join(" "));
     let cluster_only = if stage.topology.kind == Kind::Cluster { " +cluster|slots +cluster|nodes +asking" } else { "" };

@@ -1,4 +1,4 @@
-//! What is stored in Redis. The golden bytes are a promise to running fleets: see `docs/format.md`.
+//! What is stored in Redis. The golden bytes are a promise to running fleets: see `docs/internals/format.md`.
 
 use std::collections::BTreeMap;
 

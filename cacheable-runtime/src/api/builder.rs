@@ -145,7 +145,7 @@ impl Builder {
     }
 
     /// Uses a server that [`build`](Self::build) would refuse because it can give old values or break the lock, such as
-    /// Upstash or a replica that takes writes. `docs/servers.md` lists them. False by default.
+    /// Upstash or a replica that takes writes. `docs/reference/servers.md` lists them. False by default.
     pub fn allow_unsafe_server(mut self, allow: bool) -> Self {
         self.access.allows_unsafe_server = allow;
         self
@@ -176,7 +176,7 @@ impl Builder {
     /// Follows this PostgreSQL primary, and evicts for functions with `reads`. Of all processes that do, one at a time
     /// leads. The URL is like `postgres://user:password@host/database?sslmode=verify-full`, and must not lead to a pooler.
     ///
-    /// `docs/following.md` says how to prepare the database.
+    /// `docs/guide/following.md` says how to prepare the database.
     #[cfg(feature = "postgres")]
     pub fn follow(mut self, url: impl Into<String>) -> Self {
         self.follow.url = Some(url.into());

@@ -72,7 +72,7 @@ const TABLE: &[(&str, Apply)] = &[
 const PLACES: [&str; 4] = ["in_memory", "redis", "redis_cluster", "redis_sentinel"];
 
 /// Settings for [`Builder::settings`], read from the environment or deserialized as part of an application's
-/// own configuration. The names are those of the builder's methods, and `docs/settings.md` lists them.
+/// own configuration. The names are those of the builder's methods, and `docs/reference/settings.md` lists them.
 ///
 /// ```
 /// # use cacheable_runtime::{Cache, Settings};

@@ -1,4 +1,4 @@
-//! The spans of calls, puts and evictions. `docs/operations.md` lists their fields. Also what `log_keys` hides.
+//! The spans of calls, puts and evictions. `docs/reference/operations.md` lists their fields. Also what `log_keys` hides.
 
 use std::fmt::{self, Display, Formatter};
 

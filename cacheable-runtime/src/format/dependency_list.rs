@@ -1,4 +1,4 @@
-//! An entry's dependencies, in front of its value. `docs/format.md` has the bytes.
+//! An entry's dependencies, in front of its value. `docs/internals/format.md` has the bytes.
 
 use super::Format;
 use crate::inputs::read_set::Dependencies;

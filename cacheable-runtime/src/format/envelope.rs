@@ -1,4 +1,4 @@
-//! Compressing and encrypting an entry's payload. The header says which was done, and `docs/format.md` has the bytes.
+//! Compressing and encrypting an entry's payload. The header says which was done, and `docs/internals/format.md` has the bytes.
 
 use std::borrow::Cow;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The bytes in front of every stored value. `docs/format.md` describes them, and `layout.lua` gives the scripts their
+//! The bytes in front of every stored value. `docs/internals/format.md` describes them, and `layout.lua` gives the scripts their
 //! offsets.
 
 use std::time::Duration;

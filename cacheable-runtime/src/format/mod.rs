@@ -1,4 +1,4 @@
-//! An entry's bytes in Redis. `docs/format.md` describes them, and every later release must open them.
+//! An entry's bytes in Redis. `docs/internals/format.md` describes them, and every later release must open them.
 
 #[cfg(feature = "compression")]
 mod compression;

@@ -1,4 +1,4 @@
-//! What generated code calls, in the order that it does. `docs/expansion.md` shows that code.
+//! What generated code calls, in the order that it does. `docs/internals/expansion.md` shows that code.
 //!
 //! These types know the function's return type. They erase it and hand over to `read` and `write`.
 

@@ -1,5 +1,5 @@
 //! The register that each primary keeps of the processes that use it. It is among the server's data, so it goes back in time
-//! with that, and then shows each process which of its evictions are gone. `docs/protocol.md` has the rules.
+//! with that, and then shows each process which of its evictions are gone. `docs/internals/protocol.md` has the rules.
 
 /// A primary, as this process sees it now.
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! Measures the cache beside its peers, on a Redis of its own. `docs/performance.md` gives the method.
+//! Measures the cache beside its peers, on a Redis of its own. `docs/internals/performance.md` gives the method.
 
 mod build;
 mod chart;
@@ -115,7 +115,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         bench.server.run::<()>("FLUSHALL");
     }
     if is_full {
-        let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
+        let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/internals");
         std::fs::write(docs.join("benchmarks.md"), page)?;
         chart::draw(&bars, &docs.join("benchmarks.svg"))?;
     }

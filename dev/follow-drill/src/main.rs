@@ -1,4 +1,4 @@
-//! The drill and the benchmark of following PostgreSQL. `docs/drill.md` and `docs/following.md` describe them.
+//! The drill and the benchmark of following PostgreSQL. `docs/internals/drill.md` and `docs/guide/following.md` describe them.
 
 mod bench;
 mod children;

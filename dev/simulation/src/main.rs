@@ -1,4 +1,4 @@
-//! The deterministic simulation. Run it through `scripts/simulate`. `docs/drill.md` describes it.
+//! The deterministic simulation. Run it through `scripts/simulate`. `docs/internals/drill.md` describes it.
 
 mod controls;
 mod faults;

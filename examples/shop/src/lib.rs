@@ -1,4 +1,4 @@
-//! A shop whose repository is cached. `docs/shop.md` describes it, and `followed` and `catalog` are the parts to read.
+//! A shop whose repository is cached. `docs/internals/shop.md` describes it, and `followed` and `catalog` are the parts to read.
 
 pub mod catalog;
 pub mod database;

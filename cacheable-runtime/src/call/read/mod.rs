@@ -11,7 +11,7 @@
 //!
 //! The request's `Plan` says how far the call may use the cache.
 //! Before all this, `local_hit` may have answered without an await. `many` takes a batch through the same phases.
-//! `docs/protocol.md` says why each step is safe.
+//! `docs/internals/protocol.md` says why each step is safe.
 
 pub(crate) mod local_hit;
 pub(crate) mod many;

@@ -1,4 +1,4 @@
-//! Following PostgreSQL's logical stream, and evicting the tags of the rows that change. `docs/following.md` says why it is
+//! Following PostgreSQL's logical stream, and evicting the tags of the rows that change. `docs/guide/following.md` says why it is
 //! safe, and `session` shows the whole of it.
 //!
 //! ```text

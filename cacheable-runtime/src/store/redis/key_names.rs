@@ -1,4 +1,4 @@
-//! The names of keys and channels. `docs/format.md` lists them.
+//! The names of keys and channels. `docs/internals/format.md` lists them.
 
 use super::client::Name;
 use crate::key::Key;

@@ -1,4 +1,4 @@
-//! Compares this tree's hits with those of an earlier commit. `docs/performance.md` gives the method.
+//! Compares this tree's hits with those of an earlier commit. `docs/internals/performance.md` gives the method.
 //!
 //! The program is built against both trees. One copy starts Redis and a worker of each build, and lets them take turns.
 

@@ -1,4 +1,4 @@
-//! Measures what one process costs a Cluster's bus. `docs/operations.md` has the results.
+//! Measures what one process costs a Cluster's bus. `docs/reference/operations.md` has the results.
 
 use std::time::Duration;
 

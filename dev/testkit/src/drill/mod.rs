@@ -1,5 +1,5 @@
 //! The consistency drill: processes read and write versioned rows while faults strike, and a checker judges
-//! their history. `docs/drill.md` explains its rules.
+//! their history. `docs/internals/drill.md` explains its rules.
 
 pub mod checker;
 mod faults;
