@@ -65,9 +65,7 @@ async fn an_installed_cache_serves_local_hits_without_allocating_and_exports_met
     }
     let has_description = |(_, _, description, _): &(_, _, Option<_>, _)| description.is_some();
     until("each is described", async || snapshots.snapshot().into_vec().iter().all(has_description)).await;
-    assert!(
-        seen.iter()
-            .flat_map(|(key, _)| key.labels())
-            .all(|label| ["cache", "installed::find"].contains(&label.value()))
-    );
+    let labels: std::collections::BTreeSet<_> =
+        seen.iter().flat_map(|(key, _)| key.labels()).map(|label| label.value()).collect();
+    assert_eq!(labels, ["cache", "cold", "installed::find"].into());
 }

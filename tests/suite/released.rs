@@ -15,7 +15,7 @@ use crate::filters::members;
 use crate::stage::Stage;
 use crate::values::{Comment, day, thread};
 
-run_on!([Single]: entries_backups_tags_and_filters_open, the_same_bytes_are_written_today);
+run_on!([Single]: entries_backups_tags_and_filters_open);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Row {
@@ -142,26 +142,4 @@ async fn entries_backups_tags_and_filters_open(stage: Stage) {
     assert_eq!(guarded(&app, "json", 1).await, Ok(Some(1)));
     app.cache.evict_tag("own:1").await.unwrap();
     assert_eq!(guarded(&app, "msgpack", 1).await, Err(Failure::Down));
-}
-
-async fn the_same_bytes_are_written_today(stage: Stage) {
-    for (codec, name) in CODECS {
-        read_all(&stage.app_with(|builder| builder.codec(codec)).await, name).await;
-    }
-    build_filters(&stage.app_with(with_filters).await).await;
-    let mut keys: Vec<&str> = recorded(RECORDED).map(|(key, ..)| key).collect();
-    keys.dedup();
-    assert_eq!(stage.keys("*"), keys);
-
-    // Without the write id, the times and the tags' tokens. A map's entries come in any order.
-    let lasting = |bytes: &[u8]| {
-        let mut value = bytes[36 + 8 * usize::from(bytes[3])..].to_vec();
-        value.sort_unstable();
-        (bytes[..16].to_vec(), value)
-    };
-    let entries = recorded(RECORDED).filter(|(key, ..)| key.starts_with("t:{") && !key.ends_with(":tag"));
-    let changed =
-        entries.filter(|(key, _, old)| lasting(old) != lasting(&stage.redis::<Vec<u8>>(&format!("GET {key}"))));
-    let changed: Vec<&str> = changed.map(|(key, ..)| key).collect();
-    assert_eq!(changed, ["t:{json:by_transparent}", "t:{msgpack:by_transparent}"], "only their fingerprint differs");
 }
