@@ -88,6 +88,8 @@ mod function;
 mod key;
 // Encoding values, and checking them.
 mod value;
+// Connections to Redis, and routing.
+mod redis_client;
 // Errors, time and tasks.
 mod base;
 

@@ -127,7 +127,7 @@ async fn a_clear_leaves_a_schedules_lock(stage: Stage) {
     loader.reload_every(Duration::from_secs(3600), async || [1]);
     app.until_loads(1).await;
     app.cache.clear().await.unwrap();
-    assert_eq!(stage.keys("t:*:lock"), ["t:{%job:schedule:users:0}:lock"]);
+    assert_eq!(stage.keys("t:*%job:*}"), ["t:#lock:{%job:schedule:users:0}"]);
     stage.flush();
     until("the round ends with its lock", async || app.running() == 0).await;
 }

@@ -7,7 +7,7 @@ use crate::base::error::Error;
 use crate::key::Key;
 use crate::state::cache::Cache;
 use crate::store::turns::Turn;
-use crate::store::{Lease, LockAttempt, Part};
+use crate::store::{Lease, LockAttempt};
 
 /// A lock that all processes share, from [`Cache::lock`]. It is renewed while it is held, and freed when it is dropped.
 /// If its process dies, it lapses after a [`lease`](crate::Builder::lease).
@@ -86,7 +86,7 @@ impl Cache {
         let turn = self.inner.turns.wait_for(&key).await;
         let waiter = self.inner.store.waiter(&key);
         loop {
-            match self.inner.store.try_lease(&key, Part::Lease, true).await? {
+            match self.inner.store.try_lease(&key, true).await? {
                 LockAttempt::Granted(lease) => return Ok(LockGuard { lease, _turn: turn, cache: self.clone() }),
                 LockAttempt::Held(left) | LockAttempt::CoolingDown(left) => {
                     if let Some(waiter) = &waiter {
@@ -104,7 +104,7 @@ impl Cache {
     pub async fn try_lock(&self, key: impl Into<Key>) -> Result<Option<LockGuard>, Error> {
         let key = self.key_of_lock(key.into())?;
         let Some(turn) = self.inner.turns.try_take(&key) else { return Ok(None) };
-        Ok(match self.inner.store.try_lease(&key, Part::Lease, false).await? {
+        Ok(match self.inner.store.try_lease(&key, false).await? {
             LockAttempt::Granted(lease) => Some(LockGuard { lease, _turn: turn, cache: self.clone() }),
             LockAttempt::Held(_) | LockAttempt::CoolingDown(_) => None,
         })

@@ -2,9 +2,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// Reads that expect this many bytes are sent apart from the others.
-pub(crate) const LARGE_ENTRY: usize = 32 << 10;
-
 /// The largest recent entry, in KiB. So small entries never write to it, and threads share its cache line.
 pub(crate) struct SizeEstimate(AtomicUsize);
 

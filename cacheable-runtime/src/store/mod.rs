@@ -16,14 +16,12 @@
 mod check_in;
 #[cfg(test)]
 mod conformance;
-mod fetched;
 mod filter_layout;
 mod heartbeat;
 mod held_locks;
 mod lease;
 mod marks;
 mod memory;
-mod pipelined;
 pub(crate) mod redis;
 pub(crate) mod reload_message;
 mod remote;
@@ -48,8 +46,6 @@ pub(crate) use self::filter_layout::{Layout, Members};
 pub(crate) use self::heartbeat::TTL as HEARTBEAT_TTL;
 pub(crate) use self::lease::Lease;
 pub(crate) use self::memory::MemoryStore;
-pub(crate) use self::pipelined::pipelined;
-use self::pipelined::together;
 use self::redis::Redis;
 #[cfg(any(test, feature = "simulation"))]
 use self::simulated::Simulated;
@@ -65,9 +61,8 @@ use crate::config::Mode;
 use crate::entry::{EntrySpec, Loaded};
 use crate::function::reason::Reason;
 use crate::key::{HiddenTag, Key};
-
-/// What the keys of jobs start with.
-const JOB_MARK: &str = "%job:";
+pub(crate) use crate::redis_client::pipelined::pipelined;
+use crate::redis_client::pipelined::together;
 
 /// It is an enum and not a trait object, so that a hit boxes no future.
 #[derive(Clone)]
@@ -398,13 +393,8 @@ impl Store {
     }
 
     /// Tries for a lease. It knows nothing of holders in this process, so in memory it is always granted.
-    pub async fn try_lease(
-        &self,
-        key: &Key,
-        part: Part,
-        will_wait: bool,
-    ) -> StoreResult<LockAttempt<Lease, Infallible>> {
-        let request = LockRequest::Lease { part, will_wait };
+    pub async fn try_lease(&self, key: &Key, will_wait: bool) -> StoreResult<LockAttempt<Lease, Infallible>> {
+        let request = LockRequest::Lease { will_wait };
         match self {
             Self::Redis(store) => remote::lease(store, key, request, Lock::Redis).await,
             Self::Memory(_) => Ok(LockAttempt::Granted(Lease::unshared())),
@@ -413,9 +403,9 @@ impl Store {
         }
     }
 
-    /// A job's lease has the name of an entry's lock, which is where format 1 has it.
+    /// No user's lock has such a name, since `%` is escaped there.
     pub async fn try_lead(&self, job: &str) -> StoreResult<Job> {
-        match self.try_lease(&Key::verbatim(&format!("{JOB_MARK}{job}")), Part::Lock, false).await? {
+        match self.try_lease(&Key::verbatim(&format!("%job:{job}")), false).await? {
             LockAttempt::Granted(lease) => Ok(Job::Leader(lease)),
             LockAttempt::CoolingDown(left) => Ok(Job::AskAgainIn(left + Duration::from_millis(1))),
             LockAttempt::Held(_) => Err(StoreError::Contended),

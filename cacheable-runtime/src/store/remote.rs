@@ -11,10 +11,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::Either;
 
-use super::fetched::{Fetched, Read};
 use super::held_locks::HeldLocks;
 use super::lease::{Certainty, Lease};
-use super::pipelined::together;
 use super::types::{
     EntryId, Flaw, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, TagState, Writer,
 };
@@ -25,6 +23,8 @@ use crate::format::{DependencyList, Format, Header, TagTokens};
 use crate::function::policy::{Policy, Ttls};
 use crate::key::Key;
 use crate::key::row_tag::is_row_tag;
+use crate::redis_client::fetched::{Fetched, Read};
+use crate::redis_client::pipelined::together;
 
 /// A server adds this to the token of a lock or a tag that is on hold.
 pub(super) const ON_HOLD: u8 = b'!';
@@ -209,7 +209,8 @@ fn decode_value(
     if header.written_at < server.void_until() {
         return Seen::Unusable { id, flaw: Flaw::Void };
     }
-    let value = match fetched.decode(spec, header, payload) {
+    let decode = || spec.value_type.decode_entry(&header.written(), payload, spec.policy.lossy);
+    let value = match fetched.decode((spec.value_type.id, spec.policy.lossy), decode) {
         Ok(value) => value,
         Err(reason) => return Seen::Unusable { id, flaw: Flaw::Unreadable(reason) },
     };

@@ -12,6 +12,7 @@ use crate::format::{FIXED_BYTES, TagTokens};
 use crate::function::policy::Ttls;
 use crate::inputs::read_set::Dependencies;
 use crate::key::{HiddenTag, Key};
+use crate::redis_client::{Refusal, RequestError};
 use crate::value::Stored;
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
@@ -25,12 +26,10 @@ pub(crate) enum StoreError {
     /// The server answers other requests, and this one may still run.
     #[error("Redis did not answer in time")]
     TimedOut,
-    #[error("Redis refused: {}", .0.escape_debug())]
-    Refused(String),
+    #[error("{0}")]
+    Refused(Refusal),
     #[error("the key is in a slot that is moving")]
     Moving,
-    #[error("the key is on another node")]
-    Redirected { address: String, is_lasting: bool },
     #[error("Redis gave an answer of the wrong form")]
     BadReply,
     /// This process does not read a key while the store has not confirmed its eviction.
@@ -41,6 +40,18 @@ pub(crate) enum StoreError {
     Contended,
     #[error("a server is unreachable or a slot is moving, so part of the clear finishes in the background")]
     PartlyCleared,
+}
+
+impl From<RequestError> for StoreError {
+    fn from(error: RequestError) -> Self {
+        match error {
+            RequestError::Unavailable => Self::Unavailable,
+            RequestError::TimedOut => Self::TimedOut,
+            RequestError::Refused(refusal) => Self::Refused(refusal),
+            RequestError::Moving | RequestError::Redirected { .. } => Self::Moving,
+            RequestError::BadReply => Self::BadReply,
+        }
+    }
 }
 
 impl From<StoreError> for Error {
@@ -184,12 +195,12 @@ pub(crate) enum LockRequest<'a> {
     /// Takes the lock from its holder.
     Put,
     /// A lock that guards no entry. It is renewed for as long as it is held.
-    Lease { part: Part, will_wait: bool },
+    Lease { will_wait: bool },
 }
 
 impl LockRequest<'_> {
     pub(super) fn part(self) -> Part {
-        if let Self::Lease { part, .. } = self { part } else { Part::Lock }
+        if matches!(self, Self::Lease { .. }) { Part::Lease } else { Part::Lock }
     }
 }
 

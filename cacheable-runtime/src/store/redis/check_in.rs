@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use tokio::sync::Notify;
 
 use super::Redis;
-use super::client::{Node, Priority, parse};
 use super::script::script;
 use crate::key::Key;
+use crate::redis_client::{Node, Priority, parse};
 use crate::store::check_in::{CheckIn, CheckInPurpose, Primary, Receipt, Trust};
 use crate::store::types::StoreResult;
 

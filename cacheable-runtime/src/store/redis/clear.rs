@@ -6,9 +6,8 @@ use std::sync::Arc;
 use futures_util::future::{join_all, try_join_all};
 
 use super::Redis;
-use super::client::{Node, is_lasting_refusal};
 use super::script::script;
-use crate::store::JOB_MARK;
+use crate::redis_client::{Node, Refusal, RequestError};
 use crate::store::types::{Clearing, StoreError, StoreResult};
 
 impl Redis {
@@ -44,8 +43,8 @@ impl Redis {
     /// Fails only if the node is in reach and refuses `SCAN`.
     pub(super) async fn check_scan(&self, node: &Node) -> StoreResult<()> {
         match node.ask_apart(redis::cmd("SCAN").arg(0).arg("COUNT").arg(1), &self.topology.network).await {
-            Err(ref error @ StoreError::Refused(ref reason)) if is_lasting_refusal(error) => {
-                Err(StoreError::Refused(format!("SCAN: {reason}")))
+            Err(ref error @ RequestError::Refused(Refusal { kind, ref text })) if error.is_lasting() => {
+                Err(StoreError::Refused(Refusal { kind, text: format!("SCAN: {text}") }))
             }
             _ => Ok(()),
         }
@@ -62,13 +61,12 @@ impl Redis {
             return Ok(if node.is_up() { self.routed_to(node, slots) } else { Vec::new() });
         }
         match node.ask::<String>(redis::cmd("CLUSTER").arg("NODES").take()).await {
-            Err(refusal) if is_lasting_refusal(&refusal) => Err(refusal),
+            Err(refusal) if refusal.is_lasting() => Err(refusal.into()),
             nodes => Ok(settled(&nodes.unwrap_or_default(), slots)),
         }
     }
 
     async fn clear_node(&self, node: &Arc<Node>) -> StoreResult<()> {
-        let jobs = format!("{}:{{{JOB_MARK}", self.names.prefix);
         // Locks go in a pass of their own, or a load could store behind the cursor and free its lock ahead of it.
         // So do the tokens of use, at the end, or an entry could be built from an old one that the cursor has yet to reach.
         for pattern in ["}:lock", "", "}:used"].map(|suffix| self.names.pattern(suffix)) {
@@ -78,7 +76,7 @@ impl Redis {
                 let names: Vec<Vec<u8>>;
                 (cursor, names) = node.ask(scan).await?;
                 let unlink = |name: &Vec<u8>| node.ask::<()>(redis::cmd("UNLINK").arg(&name[..]).take());
-                try_join_all(names.iter().filter(|name| !name.starts_with(jobs.as_bytes())).map(unlink)).await?;
+                try_join_all(names.iter().map(unlink)).await?;
                 if cursor == 0 {
                     break;
                 }

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::Redis;
-use super::client::{Hazard, Node, ServerInfo, State, parse};
 use super::script::script;
+use crate::redis_client::{Hazard, Node, RefusalKind, RequestError, ServerInfo, State, parse};
 use crate::store::remote::Server;
-use crate::store::types::{StoreError, StoreResult};
 
 const CLEARING: &str = "`clear`, and recovery from a long outage";
 
@@ -122,7 +121,7 @@ impl Redis {
         for node in self.topology.primaries().iter().filter(|_| self.is_cluster()) {
             for (user, right) in CLUSTER_COMMANDS {
                 let command = redis::Cmd::new().arg(right.split('|').collect::<Vec<_>>()).take();
-                if matches!(node.ask::<()>(command).await, Err(StoreError::Refused(reason)) if reason.starts_with("NOPERM"))
+                if matches!(node.ask::<()>(command).await, Err(RequestError::Refused(refusal)) if refusal.kind == RefusalKind::NoPermission)
                 {
                     return (Severity::Warning, format!("denied on {}, and needed by {user}: {right}", node.address));
                 }
@@ -133,7 +132,7 @@ impl Redis {
 }
 
 /// A server's answer to `INFO`.
-struct Info(StoreResult<ServerInfo>);
+struct Info(Result<ServerInfo, RequestError>);
 
 impl Info {
     fn field(&self, name: &str) -> Option<&str> {
@@ -147,7 +146,7 @@ impl Info {
     fn unknown(&self) -> Verdict {
         match &self.0 {
             Ok(_) => (Severity::Warning, "unknown: the server does not say".to_owned()),
-            Err(StoreError::Refused(reason)) if reason.starts_with("NOPERM") => (
+            Err(RequestError::Refused(refusal)) if refusal.kind == RefusalKind::NoPermission => (
                 Severity::Warning,
                 "unknown: the user may not run INFO, so a new process cannot see a restore".to_owned(),
             ),

@@ -6,13 +6,13 @@ use std::time::Duration;
 use futures_util::TryFutureExt;
 
 use super::Redis;
-use super::client::{Answer, Operation, Priority, ScriptCall};
 use super::marks::markable;
 use super::pubsub::event_of;
 use super::script::{script, ttl_argument};
 use crate::base::time::millis;
 use crate::key::Key;
-use crate::store::fetched::Read;
+use crate::redis_client::fetched::Read;
+use crate::redis_client::{Answer, Operation, Priority, ScriptCall};
 use crate::store::types::{Part, Removal, StoreError, StoreResult, TtlChange};
 
 impl Redis {
@@ -26,7 +26,7 @@ impl Redis {
     ) -> impl Future<Output = StoreResult<Read>> + use<> {
         let others = tags.iter().map(|tag| self.names.of_tag(tag)).collect();
         let read = Operation::Get { name: self.names.of(key, part), others, expected_bytes };
-        self.topology.send(key.as_bytes(), read, Priority::InOrder).map_ok(Answer::into_read)
+        self.topology.send(key.as_bytes(), read, Priority::InOrder).map_ok(Answer::into_read).err_into()
     }
 
     /// For the operator's tool.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 
 use super::Redis;
-use super::client::{Name, Operation};
 use super::script::script;
 use crate::base::error::Error;
 use crate::base::random::token;
 use crate::base::time::millis;
+use crate::redis_client::{Name, Operation};
 use crate::store::filter_layout::{FilterStatus, Layout, Members, SHARDS};
 use crate::store::remote::Server;
 use crate::store::types::{FilterRef, Membership, StoreError, StoreResult};

@@ -1,7 +1,7 @@
 //! The names of keys and channels. `docs/internals/format.md` lists them.
 
-use super::client::Name;
 use crate::key::Key;
+use crate::redis_client::Name;
 use crate::store::types::Part;
 
 /// On Cluster, each of this many equal ranges of slots has a channel.

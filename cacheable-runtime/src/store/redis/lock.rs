@@ -10,16 +10,16 @@ use redis::Value;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use super::Redis;
-use super::client::{Priority, ScriptCall, parse};
 use super::marks::markable;
 use super::script::{script, ttl_argument};
 use crate::base::time::{CoarseInstant, millis};
 use crate::format::{FIXED_BYTES, TIMES_OFFSET};
 use crate::function::policy::Ttls;
 use crate::key::Key;
-use crate::store::fetched::Read;
+use crate::redis_client::fetched::Read;
+use crate::redis_client::pipelined::pipelined;
+use crate::redis_client::{Priority, ScriptCall, parse};
 use crate::store::held_locks::{HeldLocks, Renewal};
-use crate::store::pipelined::pipelined;
 use crate::store::remote::Server;
 use crate::store::types::{LockAttempt, LockRequest, Part, StoreError, StoreResult, Writer};
 
@@ -55,11 +55,11 @@ impl Server for Redis {
                 (rejected.filter(|id| !id.needs_recheck), flags)
             }
             LockRequest::Put => (None, "s"),
-            LockRequest::Lease { will_wait, .. } => (None, if will_wait { "wr" } else { "r" }),
+            LockRequest::Lease { will_wait } => (None, if will_wait { "wr" } else { "r" }),
         };
         let (script, parts): (_, &[Part]) = match request {
-            LockRequest::Lease { part, .. } => {
-                (script!("layout", "group", "obstacle", "lease"; grouped), &[part, Part::Counter])
+            LockRequest::Lease { .. } => {
+                (script!("layout", "group", "obstacle", "lease"; grouped), &[Part::Lease, Part::Counter])
             }
             _ => (
                 script!("layout", "group", "obstacle", "lock"; grouped, reading),
@@ -190,6 +190,6 @@ impl Redis {
         let call = script!("layout", "group", "renew"; grouped).call(&[self.names.of(&lock.key, lock.part)]);
         let call = call.arg(&lock.token).arg(millis(lock.lease));
         let answer = self.topology.send(lock.key.as_bytes(), call.into(), Priority::Urgent).await;
-        lock.conclude(answer.and_then(|answer| parse(answer.into_value())));
+        lock.conclude(answer.and_then(|answer| parse(answer.into_value())).map_err(Into::into));
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::Redis;
-use super::client::{Name, Operation, Script, ScriptCall};
 use super::script::{script, ttl_argument};
 use crate::key::Key;
+use crate::redis_client::{Name, Operation, Script, ScriptCall};
 use crate::store::types::{Part, StoreResult};
 
 /// A grouped script, without and with `lag.lua` in front.

@@ -2,7 +2,6 @@
 
 mod check_in;
 mod clear;
-mod client;
 mod doctor;
 mod entries;
 mod filters;
@@ -21,12 +20,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use redis::FromRedisValue;
 
-pub use self::client::Credentials;
-pub(crate) use self::client::{Access, Location, Secret};
-use self::client::{Connector, Operation, Topology};
 pub use self::doctor::{Finding, Severity};
 use self::key_names::{KeyNames, RANGES};
 use super::held_locks::HeldLocks;
@@ -38,6 +35,9 @@ use crate::base::tasks::Tasks;
 use crate::base::time::millis;
 use crate::config::Config;
 use crate::key::Key;
+pub use crate::redis_client::Credentials;
+pub(crate) use crate::redis_client::{Access, Location, Secret};
+use crate::redis_client::{Connector, Operation, Topology};
 
 pub(crate) struct Redis {
     topology: Arc<Topology>,
@@ -76,7 +76,8 @@ impl Redis {
             |range_channel| vec![names.events.clone(), range_channel, origin.clone(), millis(config.lease).to_string()];
         let group_arguments = range_channels.into_iter().map(arguments).collect();
         let redis = Arc::new(Self {
-            topology: client::connect(location, connector, names.probe_prefix(), group_arguments, tasks).await?,
+            topology: crate::redis_client::connect(location, connector, names.probe_prefix(), group_arguments, tasks)
+                .await?,
             names,
             origin,
             held_locks: HeldLocks::new(config),
@@ -141,6 +142,6 @@ impl Redis {
         hash_tag: &[u8],
         operation: Operation,
     ) -> impl Future<Output = StoreResult<T>> + use<T> {
-        self.topology.call(hash_tag, operation)
+        self.topology.call(hash_tag, operation).err_into()
     }
 }

@@ -19,14 +19,14 @@ use tokio::task::unconstrained;
 use tokio::time::sleep;
 
 use super::Redis;
-use super::client::{ConnectError, Node, Priority, is_crowded, parse, range_of};
 use super::key_names::RANGES;
 use super::script::script;
 use crate::base::random::token;
 use crate::base::time::{Clock, Throttle};
 use crate::key::Key;
+use crate::redis_client::{ConnectError, Node, Priority, RequestError, is_crowded, parse, range_of};
 use crate::store::heartbeat::{Coverage, Heartbeat, Lost, Subscription};
-use crate::store::types::{Listener, Removal, StoreError};
+use crate::store::types::{Listener, Removal};
 
 const LEAST_RETRY_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -209,7 +209,7 @@ impl<'a> Subscriber<'a> {
         let answer = redis.topology.send(hash_tag.as_bytes(), call.into(), Priority::Urgent).await;
         match answer.and_then(|answer| parse::<Option<String>>(answer.into_value())) {
             // Only the answer may be late.
-            Ok(None) | Err(StoreError::TimedOut) => {}
+            Ok(None) | Err(RequestError::TimedOut) => {}
             Ok(Some(refusal)) => {
                 return Err(ConnectError::Setting(format!(
                     "PUBLISH in a script is refused: {}",

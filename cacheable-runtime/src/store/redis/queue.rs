@@ -5,8 +5,8 @@ use std::time::Duration;
 use redis::{Cmd, Value};
 
 use super::Redis;
-use super::client::parse;
 use crate::base::time::millis;
+use crate::redis_client::{RefusalKind, parse};
 use crate::store::types::{QUEUE_CAPACITY, QueuedReload, StoreError, StoreResult};
 
 const GROUP: &str = "loaders";
@@ -23,7 +23,7 @@ impl Redis {
     ) -> StoreResult<T> {
         let stream = self.names.own("queue", queue, "");
         let outcome = self.call(queue.as_bytes(), build(&stream).into()).await;
-        if matches!(&outcome, Err(StoreError::Refused(text)) if text.starts_with("WRONGTYPE")) {
+        if matches!(&outcome, Err(StoreError::Refused(refusal)) if refusal.kind == RefusalKind::WrongType) {
             self.call::<()>(queue.as_bytes(), redis::cmd("UNLINK").arg(&stream[..]).take().into()).await?;
         }
         outcome
@@ -64,7 +64,7 @@ impl Redis {
 
     pub async fn take_reloads(&self, queue: &str, count: usize, timeout: Duration) -> StoreResult<Vec<QueuedReload>> {
         let abandoned = match self.claim_abandoned(queue, count, timeout).await {
-            Err(StoreError::Refused(text)) if text.starts_with("NOGROUP") => {
+            Err(StoreError::Refused(refusal)) if refusal.kind == RefusalKind::NoGroup => {
                 let create = |stream: &[u8]| {
                     redis::cmd("XGROUP").arg("CREATE").arg(stream).arg(GROUP).arg(0).arg("MKSTREAM").take()
                 };

@@ -5,9 +5,9 @@ use std::time::Duration;
 use redis::{FromRedisValue, Value};
 
 use super::Redis;
-use super::client::{Script, ScriptCall, parse};
 use super::script::{script, ttl_argument};
 use crate::base::random::token;
+use crate::redis_client::{Script, ScriptCall, parse};
 use crate::store::types::{Field, StoreResult, TtlHash};
 
 impl Redis {

@@ -23,7 +23,6 @@ pub use self::process::Process;
 use self::server::SimulatedServer;
 use super::MemoryStore;
 use super::check_in::{CheckIn, Primary, Receipt, Trust};
-use super::fetched::{Fetched, Read};
 use super::heartbeat::{Coverage, Heartbeat, Subscription};
 use super::held_locks::HeldLocks;
 use super::remote::Server;
@@ -36,6 +35,7 @@ use crate::base::time::CoarseInstant;
 use crate::config::{Config, Mode};
 use crate::function::policy::Ttls;
 use crate::key::Key;
+use crate::redis_client::fetched::{Fetched, Read};
 use crate::table::Table;
 
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(100);
@@ -311,7 +311,7 @@ impl Server for Simulated {
             LockRequest::Put | LockRequest::Lease { .. } => None,
         };
         let part = request.part();
-        let lease_waits = if let LockRequest::Lease { will_wait, .. } = request { Some(will_wait) } else { None };
+        let lease_waits = if let LockRequest::Lease { will_wait } = request { Some(will_wait) } else { None };
         self.call_reading(key, move |server, key| {
             let obstacle = match load {
                 Some((rejected, will_wait, respects_cooldown)) => {

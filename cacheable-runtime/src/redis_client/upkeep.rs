@@ -10,6 +10,7 @@ use std::time::Duration;
 use redis::ConnectionAddr;
 use tokio::time::sleep;
 
+use super::error::RequestError;
 use super::network::{Discovery, Network};
 use super::node::{Link, Node};
 use super::reply::parse;
@@ -17,7 +18,6 @@ use super::request::Priority;
 use crate::base::random::token;
 use crate::base::tasks::Host;
 use crate::base::time::{CoarseInstant, Throttle};
-use crate::store::types::StoreError;
 
 /// Bounds how long a server that is silent, or that refuses writes, goes unnoticed.
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(500);
@@ -59,8 +59,8 @@ impl Upkeep {
             }
             let sent_at = CoarseInstant::now();
             let answer = match self.node.probe(&self.network).await {
-                Err(error @ StoreError::Refused(_)) => return error.to_string(),
-                Err(StoreError::Redirected { .. }) => {
+                Err(error @ RequestError::Refused(_)) => return error.to_string(),
+                Err(RequestError::Redirected { .. }) => {
                     self.node.submit(redis::cmd("TIME").into(), Priority::Urgent).await
                 }
                 answer => answer,

@@ -10,13 +10,13 @@ use redis::{ConnectionAddr, FromRedisValue};
 use tokio::sync::{Notify, watch};
 
 use super::connect_error::ConnectError;
+use super::error::{RequestError, RequestResult};
 use super::network::{CLUSTER_SLOTS, Network};
 use super::node::{Node, State};
 use super::reply::parse;
 use super::request::{Answer, Operation, Priority};
 use crate::base::tasks::Tasks;
 use crate::base::time::CoarseInstant;
-use crate::store::types::{StoreError, StoreResult};
 
 /// What a Cluster gives as the host of a node whose endpoint it does not know.
 pub(super) const UNKNOWN_HOST: &str = "?";
@@ -179,7 +179,7 @@ impl Topology {
         hash_tag: &[u8],
         mut operation: Operation,
         priority: Priority,
-    ) -> impl Future<Output = StoreResult<Answer>> + use<> {
+    ) -> impl Future<Output = RequestResult<Answer>> + use<> {
         let slot = self.slot(hash_tag);
         if let Operation::Script(call) = &mut operation {
             call.slot = cluster_slot(hash_tag);
@@ -187,8 +187,8 @@ impl Topology {
         let resend = self.network.is_cluster().then(|| Box::new((Arc::clone(self), operation.clone())));
         let first = self.with_owner(slot, |node| node.submit(operation, priority));
         async move {
-            match (first.ok_or(StoreError::Unavailable)?.await, resend) {
-                (Err(error @ (StoreError::Redirected { .. } | StoreError::Moving)), Some(resend)) => {
+            match (first.ok_or(RequestError::Unavailable)?.await, resend) {
+                (Err(error @ (RequestError::Redirected { .. } | RequestError::Moving)), Some(resend)) => {
                     Box::pin(resend.0.follow(slot, &resend.1, error)).await
                 }
                 (outcome, _) => outcome,
@@ -200,31 +200,31 @@ impl Topology {
         self: &Arc<Self>,
         hash_tag: &[u8],
         operation: Operation,
-    ) -> impl Future<Output = StoreResult<T>> + use<T> {
+    ) -> impl Future<Output = RequestResult<T>> + use<T> {
         self.send(hash_tag, operation, Priority::InOrder).map(|answer| parse(answer?.into_value()))
     }
 
     /// Sending again is safe here, because Redis has said that it did not run the request.
-    async fn follow(&self, slot: u16, operation: &Operation, mut error: StoreError) -> StoreResult<Answer> {
+    async fn follow(&self, slot: u16, operation: &Operation, mut error: RequestError) -> RequestResult<Answer> {
         let deadline = CoarseInstant::now() + self.network.connector.timeout;
         for _ in 0..MAX_REDIRECTIONS {
-            let owner = self.with_owner(slot, Arc::clone).ok_or(StoreError::Unavailable)?;
+            let owner = self.with_owner(slot, Arc::clone).ok_or(RequestError::Unavailable)?;
             let answer = match &error {
                 _ if CoarseInstant::now() >= deadline => break,
-                StoreError::Redirected { address, is_lasting } => {
-                    let (host, port) = address.rsplit_once(':').ok_or(StoreError::BadReply)?;
+                RequestError::Redirected { address, is_lasting } => {
+                    let (host, port) = address.rsplit_once(':').ok_or(RequestError::BadReply)?;
                     if host == UNKNOWN_HOST {
                         self.is_outdated.notify_one();
                         break;
                     }
-                    let node = self.node(self.address(&owner, host, port.parse().map_err(|_| StoreError::BadReply)?));
+                    let node = self.node(self.address(&owner, host, port.parse().map_err(|_| RequestError::BadReply)?));
                     if *is_lasting {
                         self.routes.write().owners[usize::from(slot)] = Some(Arc::clone(&node));
                         self.is_outdated.notify_one();
                     }
                     node.submit_redirected(operation.clone(), Priority::InOrder, !is_lasting)
                 }
-                StoreError::Moving => {
+                RequestError::Moving => {
                     tokio::time::sleep(MOVING_PAUSE).await;
                     owner.submit_redirected(operation.clone(), Priority::InOrder, false)
                 }
@@ -233,13 +233,13 @@ impl Topology {
             // A node that is new has still to connect, which can take longer than a call may.
             match tokio::time::timeout(self.network.connector.timeout, answer)
                 .await
-                .map_err(|_| StoreError::TimedOut)?
+                .map_err(|_| RequestError::TimedOut)?
             {
                 Ok(value) => return Ok(value),
                 Err(next) => error = next,
             }
         }
-        Err(if matches!(error, StoreError::Redirected { .. }) { StoreError::Moving } else { error })
+        Err(if matches!(error, RequestError::Redirected { .. }) { RequestError::Moving } else { error })
     }
 
     /// An address that `source` gave. No host means the source's own.

@@ -7,11 +7,10 @@ use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
 use redis::aio::MultiplexedConnection;
 use redis::{Pipeline, RedisResult, Value};
 
+use super::error::{RefusalKind, RequestError, RequestResult};
 use super::packer::{Packed, Recipients};
 use super::reads::{Reads, is_wrong_type};
-use super::reply::parse_error;
 use super::request::{Answer, Operation, Priority, Reply, Request};
-use crate::store::types::{StoreError, StoreResult};
 
 pub(super) struct InFlightPipeline {
     exchange: MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>,
@@ -21,7 +20,7 @@ pub(super) struct InFlightPipeline {
 
 /// The answer to each command, and who waits for it.
 pub(super) struct Answers {
-    commands: Vec<(Recipients, StoreResult<Value>)>,
+    commands: Vec<(Recipients, RequestResult<Value>)>,
     reads: Reads,
 }
 
@@ -54,7 +53,7 @@ impl InFlightPipeline {
         let mut values = Pin::new(&mut self.exchange).take_output().transpose()?.unwrap_or_default().into_iter();
         let pair = |(recipients, value)| match (recipients, value) {
             (get @ Recipients::Get(_), Value::ServerError(error)) if is_wrong_type(&error) => (get, Ok(Value::Nil)),
-            (recipients, Value::ServerError(error)) => (recipients, Err(parse_error(&error))),
+            (recipients, Value::ServerError(error)) => (recipients, Err(RequestError::of_server(&error))),
             (recipients, value) => (recipients, Ok(value)),
         };
         let commands = self.recipients.drain(..).zip(&mut values).map(pair).collect();
@@ -62,7 +61,7 @@ impl InFlightPipeline {
         Ok(Answers { commands, reads: std::mem::take(&mut self.reads) })
     }
 
-    pub fn fail(mut self, error: &StoreError) {
+    pub fn fail(mut self, error: &RequestError) {
         self.recipients.into_iter().for_each(|recipients| fail(recipients, error));
         self.reads.fail(error.clone());
         self.reads.deliver();
@@ -82,15 +81,12 @@ impl Answers {
     pub fn take_unknown_scripts(&mut self) -> Unknown {
         let mut unknown = Unknown::default();
         self.commands.retain_mut(|answer| {
-            let (Recipients::Script { requests, is_by_hash: true, .. }, Err(StoreError::Refused(reason))) = answer
-            else {
-                return true;
-            };
-            let refuses_hashes = reason.to_lowercase().contains("evalsha");
-            if !refuses_hashes && !reason.starts_with("NOSCRIPT") {
-                return true;
+            let (Recipients::Script { requests, is_by_hash: true, .. }, Err(error)) = answer else { return true };
+            match error.refusal() {
+                Some(RefusalKind::NoScriptHashes) => unknown.refuses_hashes = true,
+                Some(RefusalKind::UnknownScript) => {}
+                _ => return true,
             }
-            unknown.refuses_hashes |= refuses_hashes;
             unknown.requests.append(requests);
             false
         });
@@ -103,7 +99,7 @@ impl Answers {
         unknown
     }
 
-    pub fn errors(&self) -> impl Iterator<Item = &StoreError> {
+    pub fn errors(&self) -> impl Iterator<Item = &RequestError> {
         self.commands.iter().filter_map(|(_, answer)| answer.as_ref().err()).chain(self.reads.errors())
     }
 
@@ -132,11 +128,11 @@ fn deliver(recipients: Recipients, value: Value) {
         (Recipients::Script { requests, .. }, Value::Nil) => {
             requests.into_iter().for_each(|request| send(request.reply, Value::Nil));
         }
-        (recipients, _) => fail(recipients, &StoreError::BadReply),
+        (recipients, _) => fail(recipients, &RequestError::BadReply),
     }
 }
 
-fn fail(recipients: Recipients, error: &StoreError) {
+fn fail(recipients: Recipients, error: &RequestError) {
     let send = |reply: Reply| drop(reply.send(Err(error.clone())));
     match recipients {
         Recipients::Nobody => {}

@@ -4,17 +4,19 @@ use redis::{Arg, Cmd, Value};
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
+use super::error::RequestResult;
+use super::fetched::{Fetched, Read};
 use super::script::ScriptCall;
 use crate::base::time::CoarseInstant;
-use crate::function::size_estimate::LARGE_ENTRY;
-use crate::store::fetched::{Fetched, Read};
-use crate::store::types::StoreResult;
+
+/// A read of this many bytes can hold up others, so it is sent apart from them.
+const LARGE_REPLY: usize = 32 << 10;
 
 /// A key's name in Redis.
 pub(crate) type Name = SmallVec<[u8; 56]>;
 
 /// Dropping it tells the caller that the node is unavailable.
-pub(super) type Reply = oneshot::Sender<StoreResult<Answer>>;
+pub(super) type Reply = oneshot::Sender<RequestResult<Answer>>;
 
 #[derive(Clone)]
 pub(crate) enum Operation {
@@ -75,7 +77,7 @@ impl Operation {
     }
 
     pub(super) fn is_large_read(&self) -> bool {
-        matches!(self, Self::Get { expected_bytes: LARGE_ENTRY.., .. })
+        matches!(self, Self::Get { expected_bytes: LARGE_REPLY.., .. })
     }
 }
 

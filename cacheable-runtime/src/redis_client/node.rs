@@ -20,18 +20,18 @@ use tokio_util::task::AbortOnDropHandle;
 use super::connect_error::ConnectError;
 use super::connector::Connection;
 use super::dispatcher::{Dispatcher, Event};
+use super::error::{Refusal, RefusalKind, RequestError, RequestResult};
 use super::network::Network;
 use super::packer::{Packer, Span};
 use super::pipeline::Answers;
+use super::pipelined::hold_back;
 use super::probe::{PROBE, Time, tested_connection};
-use super::reply::{ends_connection, parse, parse_error};
+use super::reply::parse;
 use super::request::{Answer, Name, Operation, Priority, Request};
 use super::request_queue::{Batch, RequestQueue};
 use super::upkeep::{End, PROBE_INTERVAL, Upkeep};
 use crate::base::tasks::Host;
 use crate::base::time::{CoarseInstant, Throttle};
-use crate::store::pipelined::hold_back;
-use crate::store::types::{StoreError, StoreResult};
 
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(400);
 /// How many time-outs a request may spend in the queue of a server that keeps answering.
@@ -136,7 +136,7 @@ impl Node {
         self: &Arc<Self>,
         operation: Operation,
         priority: Priority,
-    ) -> impl Future<Output = StoreResult<Answer>> + use<> {
+    ) -> impl Future<Output = RequestResult<Answer>> + use<> {
         self.submit_redirected(operation, priority, false)
     }
 
@@ -146,7 +146,7 @@ impl Node {
         operation: Operation,
         priority: Priority,
         is_asking: bool,
-    ) -> impl Future<Output = StoreResult<Answer>> + use<> {
+    ) -> impl Future<Output = RequestResult<Answer>> + use<> {
         let (reply, answer) = oneshot::channel();
         let request = Request { operation, priority, is_asking, queued_at: CoarseInstant::now(), reply };
         if hold_back(send_held_back) {
@@ -154,7 +154,7 @@ impl Node {
         } else {
             self.queue.push([request]);
         }
-        answer.map(|answer| answer.unwrap_or(Err(StoreError::Unavailable)))
+        answer.map(|answer| answer.unwrap_or(Err(RequestError::Unavailable)))
     }
 
     fn hold_back(self: &Arc<Self>, request: Request) {
@@ -167,28 +167,31 @@ impl Node {
     }
 
     /// Runs a command on this very node, following no redirection.
-    pub async fn ask<T: FromRedisValue>(self: &Arc<Self>, operation: impl Into<Operation>) -> StoreResult<T> {
+    pub async fn ask<T: FromRedisValue>(self: &Arc<Self>, operation: impl Into<Operation>) -> RequestResult<T> {
         parse(self.submit(operation.into(), Priority::InOrder).await?.into_value())
     }
 
     /// The same on a connection of its own, since some proxies close the connection on a command that they do not know.
-    pub async fn ask_apart(&self, command: &Cmd, network: &Network) -> StoreResult<Value> {
+    pub async fn ask_apart(&self, command: &Cmd, network: &Network) -> RequestResult<Value> {
         // Twice, since a connection can also break by chance.
         for _ in 0..2 {
             let connector = &network.connector;
-            let mut connection = connector.connect(&self.address, None).await.map_err(|_| StoreError::Unavailable)?;
+            let mut connection = connector.connect(&self.address, None).await.map_err(|_| RequestError::Unavailable)?;
             let mut commands = connection.commands.clone();
             let exchange = async {
                 redis::cmd("GET").arg(&self.probe_key(network)[..]).exec_async(&mut commands).await?;
                 Ok::<_, ConnectError>(commands.send_packed_command(command).await)
             };
-            match connection.drive(connector.in_time(exchange)).await.map_err(|_| StoreError::Unavailable)? {
-                Ok(Value::ServerError(error)) => return Err(parse_error(&error)),
+            match connection.drive(connector.in_time(exchange)).await.map_err(|_| RequestError::Unavailable)? {
+                Ok(Value::ServerError(error)) => return Err(RequestError::of_server(&error)),
                 Ok(value) => return Ok(value),
                 Err(_) => {}
             }
         }
-        Err(StoreError::Refused("it is not supported, and closes the connection".into()))
+        Err(RequestError::Refused(Refusal {
+            kind: RefusalKind::Unsupported,
+            text: "it is not supported, and closes the connection".into(),
+        }))
     }
 
     pub(super) fn probe_key(&self, network: &Network) -> Name {
@@ -196,7 +199,7 @@ impl Node {
     }
 
     /// Tries a write, and reads the server's clock.
-    pub(super) fn probe(self: &Arc<Self>, network: &Network) -> impl Future<Output = StoreResult<Answer>> + use<> {
+    pub(super) fn probe(self: &Arc<Self>, network: &Network) -> impl Future<Output = RequestResult<Answer>> + use<> {
         self.submit(PROBE.call(&[self.probe_key(network)]).into(), Priority::Urgent)
     }
 
@@ -335,8 +338,8 @@ impl Node {
                         return Err(self.fail_connection(&"no answer"));
                     }
                     timed_out_at = CoarseInstant::now();
-                    self.note_error(network, &StoreError::TimedOut);
-                    pipeline.fail(&StoreError::TimedOut);
+                    self.note_error(network, &RequestError::TimedOut);
+                    pipeline.fail(&RequestError::TimedOut);
                     // If the server is silent, this opens the breaker without waiting for another caller.
                     drop(self.probe(network));
                 }
@@ -356,13 +359,13 @@ impl Node {
     }
 
     /// Notes the failures among the answers, up to one that ends the connection.
-    fn inspect<'a>(&self, answers: &'a Answers, network: &Network) -> Result<(), &'a StoreError> {
+    fn inspect<'a>(&self, answers: &'a Answers, network: &Network) -> Result<(), &'a RequestError> {
         for error in answers.errors() {
-            if ends_connection(error, network.is_cluster()) {
+            if error.ends_connection(network.is_cluster()) {
                 return Err(error);
-            } else if *error == StoreError::Unavailable {
+            } else if *error == RequestError::Unavailable {
                 network.cluster_down_until.set(CoarseInstant::now() + PROBE_INTERVAL);
-            } else if matches!(error, StoreError::Refused(_)) {
+            } else if matches!(error, RequestError::Refused(_)) {
                 self.note_error(network, error);
             }
         }
@@ -375,8 +378,8 @@ impl Node {
         let (now, limit) = (CoarseInstant::now() - CoarseInstant::LAG, network.connector.timeout);
         let too_old = (now - limit).min(timed_out_at).max(now - limit * LONGEST_QUEUE_WAIT);
         for request in batch.requests.extract_if(.., |request| request.queued_at < too_old) {
-            self.note_error(network, &StoreError::TimedOut);
-            let _ = request.reply.send(Err(StoreError::TimedOut));
+            self.note_error(network, &RequestError::TimedOut);
+            let _ = request.reply.send(Err(RequestError::TimedOut));
         }
         batch
     }
@@ -385,7 +388,7 @@ impl Node {
         *self.clock.lock() = (sent_at, seconds.saturating_mul(1000).saturating_add(micros.div_ceil(1000)));
     }
 
-    fn note_error(&self, network: &Network, error: &StoreError) {
+    fn note_error(&self, network: &Network, error: &RequestError) {
         network.errors.fetch_add(1, Ordering::Relaxed);
         if self.warnings.allows() {
             tracing::warn!(server = %self.address, %error, "a call to Redis failed");

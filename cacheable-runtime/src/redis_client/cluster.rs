@@ -9,10 +9,10 @@ use redis::Value;
 use tokio::time::{sleep, timeout};
 
 use super::connect_error::ConnectError;
+use super::error::{Refusal, RefusalKind, RequestError};
 use super::node::Node;
 use super::reply::parse;
 use super::topology::{Topology, UNKNOWN_HOST, first_connection};
-use crate::store::types::StoreError;
 
 const CLUSTER_INTERVAL: Duration = Duration::from_secs(2);
 const CLUSTER_INTERVAL_IN_TROUBLE: Duration = Duration::from_millis(200);
@@ -69,10 +69,12 @@ async fn ask_for_slots(topology: &Topology, source: &Arc<Node>) -> Result<Vec<(u
     first_connection(source).await?;
     let question = redis::cmd("CLUSTER").arg("SLOTS").take();
     let rows: Vec<Value> = source.ask(question).await.map_err(|error| match error {
-        StoreError::Refused(text) if text.contains("cluster support disabled") => {
+        RequestError::Refused(Refusal { kind: RefusalKind::NoCluster, .. }) => {
             ConnectError::Setting("the server is not part of a Cluster: use `redis`".into())
         }
-        StoreError::Refused(ref text) if text.starts_with("NOPERM") => ConnectError::Setting(error.to_string()),
+        RequestError::Refused(Refusal { kind: RefusalKind::NoPermission, .. }) => {
+            ConnectError::Setting(error.to_string())
+        }
         error => ConnectError::Outage(error.to_string()),
     })?;
     let range = |row: Value| {

@@ -3,11 +3,10 @@
 use foldhash::{HashMap, HashMapExt};
 use redis::{Cmd, Pipeline, Value};
 
+use super::error::{RequestError, RequestResult};
+use super::fetched::{Fetched, Read};
 use super::packer::Span;
-use super::reply::parse_error;
 use super::request::{Answer, Reply, Request};
-use crate::store::fetched::{Fetched, Read};
-use crate::store::types::{StoreError, StoreResult};
 
 #[derive(Default)]
 pub(super) struct Reads {
@@ -19,7 +18,7 @@ pub(super) struct Reads {
     values: Vec<Slot>,
     is_one_command: bool,
     /// One for each command that failed.
-    errors: Vec<StoreError>,
+    errors: Vec<RequestError>,
 }
 
 struct Slot {
@@ -65,8 +64,8 @@ impl Reads {
         }
         match answers.next() {
             Some(Value::Array(values)) if values.len() == self.values.len() => self.fill(values.into_iter()),
-            Some(Value::ServerError(error)) => self.fail(parse_error(&error)),
-            _ => self.fail(StoreError::BadReply),
+            Some(Value::ServerError(error)) => self.fail(RequestError::of_server(&error)),
+            _ => self.fail(RequestError::BadReply),
         }
     }
 
@@ -76,7 +75,7 @@ impl Reads {
                 Value::BulkString(bytes) if slot.is_shared => Ok(Some(Fetched::shared(bytes))),
                 Value::BulkString(bytes) => Ok(Some(Fetched::Own(bytes))),
                 Value::ServerError(error) if !is_wrong_type(&error) => {
-                    self.errors.push(parse_error(&error));
+                    self.errors.push(RequestError::of_server(&error));
                     Err(self.errors.len() - 1)
                 }
                 _ => Ok(None),
@@ -84,12 +83,12 @@ impl Reads {
         }
     }
 
-    pub fn fail(&mut self, error: StoreError) {
+    pub fn fail(&mut self, error: RequestError) {
         self.errors = vec![error];
         self.values.iter_mut().for_each(|slot| slot.value = Err(0));
     }
 
-    pub fn errors(&self) -> &[StoreError] {
+    pub fn errors(&self) -> &[RequestError] {
         &self.errors
     }
 
@@ -102,7 +101,7 @@ impl Reads {
         let mut first = 0;
         for (reply, others) in self.callers {
             let read = take(&self.places[first]).and_then(|value| {
-                let tags = self.places[first + 1..][..others].iter().map(&mut take).collect::<StoreResult<_>>()?;
+                let tags = self.places[first + 1..][..others].iter().map(&mut take).collect::<RequestResult<_>>()?;
                 Ok(Answer::Read(Read { value, tags }))
             });
             first += 1 + others;

@@ -8,11 +8,14 @@ mod connect_error;
 mod connector;
 mod credentials;
 mod dispatcher;
+mod error;
+pub(crate) mod fetched;
 mod location;
 mod network;
 mod node;
 mod packer;
 mod pipeline;
+pub(crate) mod pipelined;
 mod probe;
 mod reads;
 mod reply;
@@ -31,26 +34,27 @@ mod upkeep;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-pub(super) use self::connect_error::{ConnectError, is_crowded};
+pub(crate) use self::connect_error::{ConnectError, is_crowded};
 pub(crate) use self::connector::Access;
-pub(super) use self::connector::Connector;
+pub(crate) use self::connector::Connector;
 pub use self::credentials::Credentials;
 pub(crate) use self::credentials::Secret;
+pub(crate) use self::error::{Refusal, RefusalKind, RequestError};
 pub(crate) use self::location::Location;
-pub(super) use self::network::range_of;
+pub(crate) use self::network::range_of;
 use self::network::{Discovery, Network};
-pub(super) use self::node::{Node, State};
-pub(super) use self::reply::{is_lasting_refusal, parse};
-pub(super) use self::request::{Answer, Name, Operation, Priority};
-pub(super) use self::script::{Script, ScriptCall};
-pub(super) use self::server_info::{Hazard, ServerInfo};
-pub(super) use self::topology::Topology;
+pub(crate) use self::node::{Node, State};
+pub(crate) use self::reply::parse;
+pub(crate) use self::request::{Answer, Name, Operation, Priority};
+pub(crate) use self::script::{Script, ScriptCall};
+pub(crate) use self::server_info::{Hazard, ServerInfo};
+pub(crate) use self::topology::Topology;
 use crate::base::error::Error;
 use crate::base::tasks::Tasks;
 use crate::base::time::AtomicInstant;
 
 /// Finds the primaries, and waits for the first attempt to reach each.
-pub(super) async fn connect(
+pub(crate) async fn connect(
     location: &Location,
     connector: Connector,
     probe_prefix: String,

@@ -9,10 +9,11 @@ use tokio::time::timeout;
 
 use super::connect_error::{ConnectError, is_crowded};
 use super::connector::Connection;
+use super::error::{RefusalKind, RequestError};
 use super::network::{Discovery, Network};
 use super::node::Node;
 use super::packer::Span;
-use super::reply::{is_temporary, parse, parse_error};
+use super::reply::parse;
 use super::request::Name;
 use super::script::Script;
 use super::server_info::ServerInfo;
@@ -20,8 +21,8 @@ use crate::base::random::token;
 use crate::base::tasks::Host;
 use crate::base::time::CoarseInstant;
 
-pub(super) static PROBE: Script = Script::new(&[include_str!("../scripts/probe.lua")]).ordered();
-static MARK: Script = Script::new(&[include_str!("../scripts/mark.lua")]);
+pub(super) static PROBE: Script = Script::new(&[include_str!("probe.lua")]).ordered();
+static MARK: Script = Script::new(&[include_str!("probe_keys.lua")]);
 
 /// So many that they do not all fall on one shard by chance.
 const MARKS: usize = 40;
@@ -63,9 +64,9 @@ pub(super) async fn tested_connection(
 async fn ask_for_info(mut connection: MultiplexedConnection) -> Result<Option<ServerInfo>, ConnectError> {
     let Ok(answer) = connection.send_packed_command(&redis::cmd("INFO")).await else { return Ok(None) };
     if let Value::ServerError(error) = &answer
-        && is_temporary(&format!("{} ", error.code()))
+        && RequestError::of_server(error).refusal() == Some(RefusalKind::NotPrimary)
     {
-        return Err(ConnectError::Outage(parse_error(error).to_string()));
+        return Err(ConnectError::Outage(RequestError::of_server(error).to_string()));
     }
     Ok(Some(parse(answer).map(ServerInfo).unwrap_or_default()))
 }
@@ -184,7 +185,7 @@ fn eval(script: &Script, keys: &[Name]) -> Cmd {
 fn explain(error: RedisError) -> ConnectError {
     let text = format!("{} {}", error.code().unwrap_or_default(), error.detail().unwrap_or_default());
     let lasts = ["script", "lua", "supported"].iter().any(|word| text.to_lowercase().contains(word));
-    if lasts && !is_temporary(&text) && !is_crowded(&text) && !text.contains("OOM ") {
+    if lasts && RefusalKind::of(&text) != RefusalKind::NotPrimary && !is_crowded(&text) && !text.contains("OOM ") {
         let remedy = "the cache needs Lua with `struct` and `bit`, and UNLINK, MGET, PTTL and TIME inside a script: \
             allow those, or use a server that does";
         ConnectError::Setting(format!("the server refuses a script ({}); {remedy}", text.escape_debug()))

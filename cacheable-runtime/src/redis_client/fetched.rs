@@ -1,14 +1,13 @@
 //! The bytes that a read gave. Callers that shared the read also share the decoding.
 
-use std::any::TypeId;
+use std::any::{Any, TypeId};
 use std::sync::{Arc, OnceLock};
 
-use crate::base::error::BoxError;
-use crate::entry::EntrySpec;
-use crate::format::Header;
-use crate::value::Stored;
+type Decoded = Option<Arc<dyn Any + Send + Sync>>;
+/// Callers decode alike if they have the same type and the same option.
+type Decoder = (TypeId, bool);
 
-/// What a server had for an entry, and for each of its tags.
+/// What a server had for a key, and for each of the others that were read with it.
 #[derive(Default)]
 pub(crate) struct Read {
     pub value: Option<Fetched>,
@@ -23,8 +22,8 @@ pub(crate) enum Fetched {
 
 pub(crate) struct Shared {
     bytes: Vec<u8>,
-    /// The first caller's type and `lossy` option, and its value unless that failed to decode.
-    decoded: OnceLock<((TypeId, bool), Option<Stored>)>,
+    /// The first caller's, with its value unless that failed to decode.
+    decoded: OnceLock<(Decoder, Option<Decoded>)>,
 }
 
 impl Fetched {
@@ -39,11 +38,8 @@ impl Fetched {
         }
     }
 
-    /// `header` and `payload` are the two parts of these bytes.
-    pub fn decode(&self, spec: &EntrySpec, header: &Header, payload: &[u8]) -> Result<Stored, BoxError> {
-        let decode = || spec.value_type.decode_entry(&header.written(), payload, spec.policy.lossy);
+    pub fn decode<E>(&self, reader: Decoder, decode: impl Fn() -> Result<Decoded, E>) -> Result<Decoded, E> {
         let Self::Shared(shared) = self else { return decode() };
-        let reader = (spec.value_type.id, spec.policy.lossy);
         match shared.decoded.get_or_init(|| (reader, decode().ok())) {
             (first, Some(value)) if *first == reader => Ok(value.clone()),
             _ => decode(),

@@ -24,13 +24,13 @@ pub(crate) async fn pipelined<F: Future>(future: F) -> F::Output {
 }
 
 /// The same for requests that are queued without a wait.
-pub(super) fn together<T>(queue: impl FnOnce() -> T) -> T {
+pub(crate) fn together<T>(queue: impl FnOnce() -> T) -> T {
     let _scope = Scope::unless_nested();
     queue()
 }
 
 /// Has `flush` called at the end of this poll. False outside [`pipelined`], where a request is to be sent at once.
-pub(super) fn hold_back(flush: Flush) -> bool {
+pub(crate) fn hold_back(flush: Flush) -> bool {
     SCOPE.try_with(|scope| scope.borrow_mut().as_mut().map(|held| *held = Some(flush)).is_some()) == Ok(true)
 }
 
