@@ -1,6 +1,6 @@
 //! The rules of the storage interface. Each test runs against Redis, memory and the simulated store.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,10 +13,11 @@ use super::*;
 use crate::base::tasks::Tasks;
 use crate::base::time::CoarseInstant;
 use crate::config::Config;
-use crate::entry::Declared;
+use crate::entry::{Declared, EntrySpec, Loaded};
 use crate::function::policy::Policy;
 use crate::function::registry::{Registry, Site};
 use crate::inputs::read_set::{Dependencies, Inputs};
+use crate::key::{HiddenTag, Key};
 use crate::table::Table;
 use crate::value::{Codec, Comparison, Erased, Typed};
 
@@ -28,6 +29,10 @@ fn config() -> Config {
     Config { lease: HOUR, max_hold: HOUR, redis_timeout: testkit::PATIENCE, ..Config::default() }
 }
 
+fn with_lag() -> Config {
+    Config { replica_lag: HOUR, ..config() }
+}
+
 fn trusting(store: Store) -> Store {
     store.primaries().iter().for_each(|primary| store.set_trust(primary, Trust::Trusted));
     store
@@ -35,7 +40,7 @@ fn trusting(store: Store) -> Store {
 
 /// Each test gets the store as two processes see it.
 macro_rules! on_every_store {
-    ($($test:ident),+ $(,)?) => {$(
+    ($config:ident: $($test:ident),+ $(,)?) => {$(
         mod $test {
             use super::*;
 
@@ -43,28 +48,28 @@ macro_rules! on_every_store {
             async fn redis() {
                 let (server, tasks) = (Server::start(), Tasks::with_own_thread().unwrap());
                 let location = Location::Url(server.url());
-                let connect = async || Redis::connect(&location, Access::default(), "t", &config(), &tasks).await.unwrap();
+                let connect = async || Redis::connect(&location, Access::default(), "t", &$config(), &tasks).await.unwrap();
                 $test(&trusting(Store::Redis(connect().await)), &trusting(Store::Redis(connect().await))).await;
             }
 
             #[tokio::test]
             async fn memory() {
                 let table = Arc::new(Table::new(1 << 20, config().clock, Default::default()));
-                let store = Store::Memory(Arc::new(MemoryStore::new(table, &config())));
+                let store = Store::Memory(Arc::new(MemoryStore::new(table, &$config())));
                 $test(&store, &store).await;
             }
 
             #[tokio::test(start_paused = true)]
             async fn simulated() {
                 let (network, tasks) = (Network::start(1, 3), Tasks::new());
-                let connect = || Store::Simulated(Simulated::connect(&Process::start(&network), &config(), &tasks));
+                let connect = || Store::Simulated(Simulated::connect(&Process::start(&network), &$config(), &tasks));
                 $test(&trusting(connect()), &trusting(connect())).await;
             }
         }
     )+};
 }
 
-on_every_store!(
+on_every_store!(config:
     a_stored_value_is_found_by_a_read_and_in_place_of_the_lock,
     a_lock_has_one_holder_until_it_is_dropped,
     a_removal_takes_the_lock_away,
@@ -82,7 +87,13 @@ on_every_store!(
     other_processes_hear_of_removals,
     a_primary_in_doubt_takes_removals_and_answers_no_read,
     the_register_keeps_each_position_and_a_reported_loss_voids_older_entries,
+    a_lease_has_one_holder_and_outlasts_a_clear,
+    a_hash_has_a_version_and_a_capacity,
+    a_reload_goes_to_one_worker,
 );
+on_every_store!(with_lag: a_removal_and_a_put_leave_a_mark);
+#[cfg(feature = "postgres")]
+on_every_store!(config: the_head_of_the_record_is_read_and_written_alone);
 
 fn spec(key: &str, tags: &[&str]) -> EntrySpec {
     static SITE: Site = Site::new(|| "conformance");
@@ -382,5 +393,65 @@ async fn the_register_keeps_each_position_and_a_reported_loss_voids_older_entrie
         assert_eq!(read(other, &spec, Part::Backup).await, None);
         check_in(one, Some(&era), 9, 9, CheckInPurpose::Leave).await;
         assert_eq!(check_in(one, None, 0, 9, CheckInPurpose::Stay).await.position, None);
+    }
+}
+
+async fn a_removal_and_a_put_leave_a_mark(one: &Store, other: &Store) {
+    let has_mark =
+        async |spec: EntrySpec| other.lag_left(&spec.key, &spec.tags, HOUR).await.is_some_and(|left| left > HOUR / 2);
+    assert!(load(one, &spec("loaded", &[]), 1).await && !has_mark(spec("loaded", &[])).await);
+    one.remove(&Key::verbatim("evicted"), Removal::Evict).await.unwrap();
+    one.remove(&Key::verbatim("tag"), Removal::Tag).await.unwrap();
+    let put = spec("put", &[]);
+    assert!(save_as(Writer::Put, locked(one, &put, LockRequest::Put).await, &put, 1).await);
+    assert!(has_mark(spec("evicted", &[])).await && has_mark(spec("tagged", &["tag"])).await && has_mark(put).await);
+}
+
+async fn a_lease_has_one_holder_and_outlasts_a_clear(one: &Store, other: &Store) {
+    let key = Key::verbatim("job");
+    let LockAttempt::Granted(mut first) = one.try_lease(&key, false).await.unwrap() else { panic!("it was held") };
+    one.remove(&key, Removal::Evict).await.unwrap();
+    one.clear(&one.slots()).await;
+    // A store in memory has no other process.
+    assert_eq!(matches!(other.try_lease(&key, false).await.unwrap(), LockAttempt::Held(_)), one.is_shared());
+    first.release().await.unwrap();
+    let LockAttempt::Granted(second) = other.try_lease(&key, false).await.unwrap() else { panic!("it is still held") };
+    assert!(second.number > first.number);
+}
+
+// A simulated process keeps what follows to itself, so these use one.
+
+async fn a_hash_has_a_version_and_a_capacity(store: &Store, _: &Store) {
+    let hash = TtlHash::Reports;
+    let write = async |name: usize| {
+        store.write_field(hash, Field { name: name.to_string(), ttl: HOUR, text: "text".to_owned() }).await.unwrap()
+    };
+    assert_eq!(write(0).await, Some(false));
+    let (version, fields) = store.read_hash(hash, "").await.unwrap().unwrap();
+    assert!(fields.len() == 1 && store.read_hash(hash, &version).await.unwrap().is_none());
+    for name in 1..hash.capacity() {
+        write(name).await;
+    }
+    assert_eq!([write(hash.capacity()).await, write(0).await], [None, Some(true)]);
+    assert_eq!(store.read_hash(hash, &version).await.unwrap().unwrap().1.len(), hash.capacity());
+}
+
+async fn a_reload_goes_to_one_worker(store: &Store, _: &Store) {
+    store.post_reload("queue", b"7").await.unwrap();
+    let taken = store.take_reloads("queue", 9, HOUR).await.unwrap();
+    assert!(taken.len() == 1 && taken[0].argument == b"7");
+    assert!(store.take_reloads("queue", 9, HOUR).await.unwrap().is_empty());
+}
+
+#[cfg(feature = "postgres")]
+async fn the_head_of_the_record_is_read_and_written_alone(store: &Store, _: &Store) {
+    let answers = "a".repeat(RecordCopy::VERSION_BYTES);
+    let head = |version: u64| format!("{version:016}{answers:<0$}", RecordCopy::HEAD_BYTES - RecordCopy::VERSION_BYTES);
+    for bytes in [head(1) + "answers", head(2)] {
+        let copies = store.read_record(RecordPart::Head).await.unwrap();
+        store.replace_record(vec![(&copies[0], bytes.into_bytes())]).await.unwrap().unwrap();
+    }
+    for (known, expected) in [(&*answers, head(2)), ("other", head(2) + "answers")] {
+        assert_eq!(store.read_record(RecordPart::Changes(known)).await.unwrap()[0].bytes, expected.as_bytes());
     }
 }

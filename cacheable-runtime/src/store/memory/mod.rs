@@ -293,7 +293,7 @@ impl MemoryStore {
 
     /// No load can begin meanwhile, so none can refill a removed entry from one that is still to go.
     pub fn clear(&self) {
-        self.mark(&mut self.guards(&super::everything()), &super::everything(), Part::Lag);
+        self.mark(&mut self.guards(&super::entries::everything()), &super::entries::everything(), Part::Lag);
         let mut all_guards: Vec<_> = self.guards.iter().map(Mutex::lock).collect();
         for guards in &mut all_guards {
             guards.locks.clear();
