@@ -1,4 +1,4 @@
-//! What format 1's first release stored. `released.txt` is all of Redis after commit cb26857 ran `build_filters` and
+//! What format 1's first release stored. `released.txt` is all of Redis after commit cb26857 built the two filters and ran
 //! `read_all`: a line for each string or hash field, with the key, the field or `-`, and the bytes in hex.
 
 use std::collections::{BTreeMap, HashMap};
@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::app::*;
-use crate::filters::members;
 use crate::stage::Stage;
 use crate::values::{Comment, day, thread};
 
@@ -99,12 +98,6 @@ fn with_filters(builder: Builder) -> Builder {
     builder
         .filter(Filter::bloom("bloom", 100, 0.001).max_age(century))
         .filter(Filter::bitmap("bitmap").max_age(century))
-}
-
-async fn build_filters(app: &App) {
-    for name in ["bloom", "bitmap"] {
-        app.cache.filter(name).unwrap().rebuild(|| members(0..10)).await.unwrap();
-    }
 }
 
 const CODECS: [(Codec, &str); 2] = [(Codec::MessagePack, "msgpack"), (Codec::Json, "json")];
