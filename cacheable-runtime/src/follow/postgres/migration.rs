@@ -198,8 +198,10 @@ async fn grants(control: &Control, server: &Server, role: Option<&str>) -> Resul
         ));
     }
     let can_grant = rights.is_some() || grant.is_ok();
-    let public = Rights { may_replicate: false, may_emit: control.row(PUBLIC_MAY_EMIT, &[]).await?.try_get(0)? };
-    let rights = rights.unwrap_or(public);
+    let rights = match rights {
+        Some(rights) => rights,
+        None => Rights::of_new_role(control).await?,
+    };
     if !rights.may_replicate {
         lines.push(grant.unwrap_or_else(comment));
     }
@@ -209,10 +211,6 @@ async fn grants(control: &Control, server: &Server, role: Option<&str>) -> Resul
     }
     Ok(lines)
 }
-
-const PUBLIC_MAY_EMIT: &str = "
-    SELECT bool_and(has_function_privilege('public', oid, 'EXECUTE')) IS NOT FALSE FROM pg_proc
-    WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype";
 
 /// The event trigger that keeps the publication's tables updatable, unless it is there.
 async fn guard(control: &Control, publication: &str) -> Result<Option<String>, FollowError> {

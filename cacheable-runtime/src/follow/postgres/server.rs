@@ -26,7 +26,6 @@ pub(super) struct Server {
 }
 
 /// Of one role.
-#[derive(Default)]
 pub(super) struct Rights {
     pub may_replicate: bool,
     pub may_emit: bool,
@@ -45,16 +44,28 @@ pub(super) struct Obstacle {
 }
 
 /// The columns of [`Rights`], for the role `r`.
-const RIGHTS: &str = "
-    r.rolreplication OR r.rolsuper
-        OR EXISTS (SELECT FROM pg_roles WHERE rolname = 'rds_replication' AND pg_has_role(r.oid, oid, 'member')),
-    (SELECT bool_and(has_function_privilege(r.oid, oid, 'EXECUTE')) FROM pg_proc
-        WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype) IS NOT FALSE";
+fn rights() -> String {
+    let on_rds = "SELECT FROM pg_roles WHERE rolname = 'rds_replication' AND pg_has_role(r.oid, oid, 'member')";
+    format!("r.rolreplication OR r.rolsuper OR EXISTS ({on_rds}), {}", may_emit("r.oid"))
+}
+
+/// `role` is an expression in SQL.
+fn may_emit(role: &str) -> String {
+    format!(
+        "(SELECT bool_and(has_function_privilege({role}, oid, 'EXECUTE')) FROM pg_proc
+            WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype) IS NOT FALSE"
+    )
+}
 
 impl Rights {
+    pub async fn of_new_role(control: &Control) -> Result<Self, FollowError> {
+        let row = control.row(&format!("SELECT {}", may_emit("'public'")), &[]).await?;
+        Ok(Self { may_replicate: false, may_emit: row.try_get(0)? })
+    }
+
     /// `None` if there is no such role.
     pub async fn of(control: &Control, role: &str) -> Result<Option<Self>, FollowError> {
-        let query = format!("SELECT {RIGHTS} FROM pg_roles r WHERE rolname = $1");
+        let query = format!("SELECT {} FROM pg_roles r WHERE rolname = $1", rights());
         let row = control.rows(&query, &[(&role, Type::TEXT)]).await?.pop();
         row.map(|row| Ok(Self { may_replicate: row.try_get(0)?, may_emit: row.try_get(1)? })).transpose()
     }
@@ -68,7 +79,7 @@ impl Server {
             "
             SELECT current_setting('server_version_num')::int, {mark}, current_setting('wal_level'),
                 current_setting('max_slot_wal_keep_size', true) = '-1', pg_is_in_recovery(),
-                current_setting('synchronous_standby_names'), {RIGHTS},
+                current_setting('synchronous_standby_names'), {rights},
                 (SELECT count(*) FROM pg_replication_slots) < current_setting('max_replication_slots')::int, {RUN},
                 CASE WHEN NOT pg_is_in_recovery() AND current_setting('wal_level') = 'logical'
                     THEN (pg_current_wal_lsn() - '0/0')::int8 END,
@@ -77,7 +88,8 @@ impl Server {
                         'postgres', 'rdsadmin', 'cloudsqladmin', 'azure_maintenance', 'azure_sys', '_supabase')),
                 p.oid, p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate AND NOT p.pubviaroot
             FROM pg_roles r LEFT JOIN pg_publication p ON p.pubname = $1 WHERE rolname = current_user",
-            mark = Vendor::MARK
+            mark = Vendor::MARK,
+            rights = rights()
         );
         let row = control.row(&query, &[(&source.publication, Type::TEXT)]).await?;
         let publication = row.try_get::<_, Option<u32>>(12)?.zip(row.try_get(13)?);

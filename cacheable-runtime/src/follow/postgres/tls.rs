@@ -171,6 +171,11 @@ fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>,
     X509Certificate::from_der(certificate).map(|(_, parsed)| parsed).map_err(|_| CertificateError::BadEncoding.into())
 }
 
+/// rustls would take it from the certificate itself, and refuse one of version 1.
+fn public_key<'a>(certificate: &'a CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'a>, rustls::Error> {
+    Ok(parse(certificate)?.tbs_certificate.subject_pki.raw.into())
+}
+
 fn verify_name<'a>(
     certificate: &CertificateDer<'_>,
     mut issuers: impl Iterator<Item = &'a CertificateDer<'a>>,
@@ -230,7 +235,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let key = SubjectPublicKeyInfoDer::from(parse(certificate)?.tbs_certificate.subject_pki.raw);
+        let key = public_key(certificate)?;
         let key = webpki::RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
         let schemes = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
         let mut algorithms = schemes.flat_map(|(_, algorithms)| algorithms.iter());
@@ -247,7 +252,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let key = SubjectPublicKeyInfoDer::from(parse(certificate)?.tbs_certificate.subject_pki.raw);
+        let key = public_key(certificate)?;
         verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
     }
 

@@ -27,10 +27,6 @@ impl Drop for Attempt<'_> {
         let Some(goal) = self.goal.take() else { return };
         let mut view = self.following.view.write();
         view.owed = Some(match view.owed.take() {
-            // Either barrier may be the later one, so the moment alone must do.
-            Some(other) if other.barrier.as_ref().zip(goal.barrier.as_ref()).is_none_or(|(a, b)| a.run != b.run) => {
-                Goal { moment: goal.moment.max(other.moment), barrier: None }
-            }
             Some(other) => Goal { moment: goal.moment.max(other.moment), barrier: later(other.barrier, goal.barrier) },
             None => goal,
         });
@@ -40,8 +36,9 @@ impl Drop for Attempt<'_> {
     }
 }
 
+/// `None` if either could be the later one. The moment alone must then do.
 fn later(one: Option<Barrier>, other: Option<Barrier>) -> Option<Barrier> {
-    let (one, other) = one.zip(other)?;
+    let (one, other) = one.zip(other).filter(|(one, other)| one.run == other.run)?;
     Some(if one.transaction.wrapping_sub(other.transaction).cast_signed() > 0 { one } else { other })
 }
 
