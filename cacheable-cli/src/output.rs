@@ -47,7 +47,8 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let exit = if error.kind() == ErrorKind::Setting { Exit::Usage } else { Exit::Unavailable };
+        let exit =
+            if matches!(error.kind(), ErrorKind::Setting | ErrorKind::Full) { Exit::Usage } else { Exit::Unavailable };
         Self { message: error.to_string(), exit }
     }
 }

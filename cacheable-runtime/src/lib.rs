@@ -59,6 +59,7 @@ mod state;
 // Stats, the monitor and audits.
 mod observe;
 // Following a database.
+#[allow(missing_docs, reason = "only the simulation sees its types")]
 mod follow;
 // The mode and the lists of callers.
 mod control;
@@ -207,7 +208,13 @@ pub mod __private {
     pub use crate::state::target::Target;
     pub use crate::state::transaction::{TransactionState, inspect};
     #[cfg(feature = "simulation")]
-    pub use crate::store::simulated as simulation;
+    pub mod simulation {
+        pub use crate::follow::dependency::{Dependency, TableName};
+        pub use crate::follow::leader::{Batch, DependencyId, Feed, FollowError, FollowResult};
+        pub use crate::follow::source::{ChangeSource, ChangeStream, Look, SourceStatus, Verdict};
+        pub use crate::follow::status::Barrier;
+        pub use crate::store::simulated::{Network, Process, Return, Snapshot};
+    }
 
     /// The name of a closure's type, which holds the type arguments of the function around it.
     pub fn instance_of<Closure>(_: Closure) -> &'static str {

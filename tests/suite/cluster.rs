@@ -16,7 +16,6 @@ use crate::stage::Stage;
 run_on!([Cluster]:
     invalidations_need_no_bus,
     heartbeats_need_no_bus,
-    the_first_releases_channel_carries_evictions_both_ways,
     an_admit_works_while_its_slot_moves,
     one_nodes_refusal_leaves_the_clear_of_another_pending,
     a_cluster_that_knows_no_endpoints_fails_the_build,
@@ -82,22 +81,6 @@ async fn a_process_without_copies_sends_no_heartbeat(stage: Stage) {
     until_local(&reader, 1).await;
     update(&writer, 1, 2).await;
     until("the copy is gone", async || near(&reader, 1).await == Ok(Some(2))).await;
-}
-
-async fn the_first_releases_channel_carries_evictions_both_ways(stage: Stage) {
-    let (app, mut connection) = (stage.app().await, stage.server().connect().unwrap());
-    let mut channel = connection.as_pubsub();
-    channel.subscribe("t:#events:0").unwrap();
-    for id in 0..10 {
-        update(&app, id, 2).await;
-        let message: String = channel.get_message().unwrap().get_payload().unwrap();
-        assert_eq!((&message[..1], &message[17..]), ("e", &*format!("user:{id}")));
-    }
-    until_local(&app, 1).await;
-    app.update(1, 3);
-    stage.redis::<()>("DEL t:{user:1}");
-    stage.server().run::<()>("PUBLISH t:#events:0 e0123456789abcdefuser:1");
-    until("the copy is gone", async || near(&app, 1).await == Ok(Some(3))).await;
 }
 
 async fn an_admit_works_while_its_slot_moves(stage: Stage) {

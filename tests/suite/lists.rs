@@ -54,7 +54,6 @@ async fn a_reader_has_a_tag_for_each_item(stage: Stage) {
     assert_eq!(loads_of_sum().await, 2);
     touch(&app, vec![3, 1]).await;
     assert_eq!(loads_of_sum().await, 3);
-    // The first release evicts only this.
     app.cache.evict_tag("own:1,2").await.unwrap();
     assert_eq!(loads_of_sum().await, 4);
 }

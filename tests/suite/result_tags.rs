@@ -181,7 +181,7 @@ async fn a_local_hit_takes_no_round_trip_and_hears_of_the_tag(stage: Stage) {
     until("the other copy is gone", async || near_post(&reader, 100).await.unwrap().unwrap().version == 2).await;
 }
 
-/// This is all that the first release does to evict a tag that does not exist.
+/// An eviction of a tag that does not exist leaves no trace but its message.
 async fn an_eviction_that_leaves_no_trace_but_its_message_is_seen(stage: Stage) {
     let app = stage.app().await;
     let (hold, load) = app.held(async |app| version(&app, 100).await).await;

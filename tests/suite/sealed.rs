@@ -66,7 +66,6 @@ async fn sealed_values_read_back_and_are_audited(stage: Stage) {
     until("the audit finds it", async || auditor.cache.stats().audit_mismatches == 1).await;
 }
 
-/// Format 1's first release knows the encodings 1 to 3, and takes any other for a miss.
 async fn only_large_values_that_shrink_are_compressed(stage: Stage) {
     let settings: Settings = toml::from_str("compress_above = '1 KiB'").unwrap();
     let app = stage.app_with(|builder| builder.settings(&settings).unwrap()).await;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::FilterHandle;
 pub use super::explain::Input;
 pub use super::setting_values::{duration as parse_duration, mode as parse_mode};
-use crate::base::error::Error;
+use crate::base::Error;
 use crate::config::Mode;
 use crate::filter::{Filter, LiveFilter};
 #[cfg(feature = "postgres")]
@@ -16,14 +16,14 @@ use crate::follow::dependency::TableName;
 #[cfg(feature = "postgres")]
 pub use crate::follow::postgres::migration::Migration;
 #[cfg(feature = "postgres")]
-use crate::follow::postgres::{Source, doctor, migration};
+use crate::follow::postgres::{PostgresConfig, doctor, migration};
 use crate::format::{DependencyList, Envelope, Format, Header};
 use crate::key::{Key, check_name};
 pub use crate::observe::monitor::{Report, rank};
-use crate::state::cache::Cache;
+use crate::state::Cache;
 use crate::store::redis::Redis;
 pub use crate::store::redis::{Finding, Severity};
-use crate::store::{Membership, Part, TtlHash};
+use crate::store::{Membership, Part, SharedMap};
 use crate::value::Encoding;
 
 /// What Redis holds for a key. A time of `Duration::MAX` is no expiry.
@@ -113,7 +113,7 @@ fn content<T: DeserializeOwned + Send>(cache: &Cache, key: &Key, bytes: &[u8]) -
 
 /// The latest report of each process that has a monitor, by its cache's id.
 pub async fn reports(cache: &Cache) -> Result<Vec<(String, Report)>, Error> {
-    let fields = redis(cache)?.read_hash(TtlHash::Reports, "").await?.map(|(_, fields)| fields).unwrap_or_default();
+    let fields = redis(cache)?.read_map(SharedMap::Reports, "").await?.map(|(_, fields)| fields).unwrap_or_default();
     Ok(fields.into_iter().filter_map(|field| Some((field.name, serde_json::from_str(&field.text).ok()?))).collect())
 }
 
@@ -154,7 +154,7 @@ pub async fn diagnose(cache: &Cache) -> Result<Vec<Finding>, Error> {
 /// The database of a builder's `follow`, for commands that look at it without following it.
 #[cfg(feature = "postgres")]
 pub struct Database {
-    source: Option<Source>,
+    source: Option<PostgresConfig>,
     publication: String,
 }
 

@@ -1,6 +1,5 @@
 //! Setting a cache up.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,20 +9,17 @@ use foldhash::fast::SeedableRandomState;
 use futures_util::TryFutureExt;
 
 use crate::api::reporting;
-use crate::base::error::Error;
-use crate::base::tasks::Tasks;
-use crate::base::time::Clock;
+use crate::base::{Clock, Error, ErrorKind, Tasks};
 use crate::config::{Config, Mode};
-use crate::control::mode::follow_fleet;
+use crate::control;
 use crate::filter::{Filter, Filters};
 #[cfg(feature = "postgres")]
-use crate::follow::postgres::{self, FollowSettings, Follower, Source};
+use crate::follow::postgres::{self, FollowSettings, Postgres, PostgresConfig};
 use crate::format::Envelope;
-use crate::function::overrides::Overrides;
-use crate::function::policy::Policy;
+use crate::function::Overrides;
 use crate::key::{Key, check_name};
 use crate::observe::monitor::Monitor;
-use crate::state::cache::{Cache, Parts};
+use crate::state::{Cache, Components, Parts};
 use crate::store::redis::{Access, Credentials, Location, Redis, Secret};
 use crate::store::{Listener, Store};
 use crate::value::Codec;
@@ -425,8 +421,9 @@ impl Builder {
             postgres::check_server(source).await?;
         }
         let tasks = match &self.place {
-            Some(Place::Redis(_)) => Tasks::with_own_thread()
-                .map_err(|error| Error::setting("build", format_args!("cannot start the cache's thread: {error}")))?,
+            Some(Place::Redis(_)) => Tasks::with_own_thread().map_err(|error| {
+                Error::new(ErrorKind::System, "cannot start the cache's thread").caused_by(error.into())
+            })?,
             _ => Tasks::new(),
         };
         // Stops what connecting has started, if it fails or is cancelled.
@@ -445,7 +442,7 @@ impl Builder {
         cache.inner.filters.start_rebuilds(&cache.inner.config, &cache.inner.tasks);
         #[cfg(feature = "postgres")]
         if let Some(source) = source {
-            start_follower(&cache, source);
+            cache.start_follower::<Postgres>(Arc::new(source));
         }
         reporting::start_monitor(&cache.inner);
         #[cfg(feature = "metrics")]
@@ -454,7 +451,7 @@ impl Builder {
     }
 
     #[cfg(feature = "postgres")]
-    pub(super) fn source(&self) -> Result<Option<Source>, Error> {
+    pub(super) fn source(&self) -> Result<Option<PostgresConfig>, Error> {
         let prefix = (!matches!(self.place, Some(Place::Memory))).then_some(self.prefix.as_str());
         self.follow.source(prefix, self.config.max_lag)
     }
@@ -485,40 +482,27 @@ impl Builder {
     fn validate(&self) -> Result<(), Error> {
         const DAY: Duration = Duration::from_secs(24 * 3600);
         let config = &self.config;
-        let rules = [
-            (
-                "redis",
-                self.place.is_some(),
-                "say where the cache lives: call `redis`, `redis_cluster`, `redis_sentinel` or `in_memory`",
-            ),
-            (
-                "default_ttl",
-                (Duration::from_millis(1)..=Policy::NEVER).contains(&config.default_ttl),
-                "must be 1 ms or more",
-            ),
-            ("lease", (Duration::from_millis(50)..=DAY).contains(&config.lease), "must be from 50 ms to a day"),
-            ("max_hold", (config.lease..=DAY).contains(&config.max_hold), "must be from `lease` to a day"),
-            (
-                "redis_timeout",
-                (Duration::from_millis(1)..=DAY).contains(&config.redis_timeout),
-                "must be from 1 ms to a day",
-            ),
-            ("max_lag", (Duration::from_secs(1)..=DAY).contains(&config.max_lag), "must be from 1 s to a day"),
-            ("outage_ttl", config.outage_ttl <= DAY, "must be a day at most"),
-            ("replica_lag", config.replica_lag <= DAY, "must be a day at most"),
-            ("max_unlocked_loads", (1..=1_000_000).contains(&config.max_unlocked_loads), "must be from 1 to 1,000,000"),
-            (
-                "local_capacity",
-                (16 << 10..=1 << 50).contains(&config.local_capacity),
-                "is in bytes, and must be from 16 KiB to 1 PiB",
-            ),
-            ("audit", (0.0..=1.0).contains(&config.audit), "must be from 0 to 1, like 0.01"),
-            ("hot_rate", config.hot_rate > 0, "must be above zero"),
-            ("build", tokio::runtime::Handle::try_current().is_ok(), "must be called inside a Tokio runtime"),
-        ];
-        if let Some((setting, _, problem)) = rules.into_iter().find(|(_, holds, _)| !holds) {
-            return Err(Error::setting(setting, problem));
-        }
+        let require = |setting, holds, problem| if holds { Ok(()) } else { Err(Error::setting(setting, problem)) };
+        let is_within = |least_millis, time| (Duration::from_millis(least_millis)..=DAY).contains(time);
+        let places = "say where the cache lives: call `redis`, `redis_cluster`, `redis_sentinel` or `in_memory`";
+        require("redis", self.place.is_some(), places)?;
+        require("default_ttl", config.default_ttl >= Duration::from_millis(1), "must be 1 ms or more")?;
+        require("lease", is_within(50, &config.lease), "must be from 50 ms to a day")?;
+        require("max_hold", (config.lease..=DAY).contains(&config.max_hold), "must be from `lease` to a day")?;
+        require("redis_timeout", is_within(1, &config.redis_timeout), "must be from 1 ms to a day")?;
+        require("max_lag", is_within(1000, &config.max_lag), "must be from 1 s to a day")?;
+        require("outage_ttl", config.outage_ttl <= DAY, "must be a day at most")?;
+        require("replica_lag", config.replica_lag <= DAY, "must be a day at most")?;
+        require(
+            "max_unlocked_loads",
+            matches!(config.max_unlocked_loads, 1..=1_000_000),
+            "must be from 1 to 1,000,000",
+        )?;
+        let has_capacity = (16 << 10..=1 << 50).contains(&config.local_capacity);
+        require("local_capacity", has_capacity, "is in bytes, and must be from 16 KiB to 1 PiB")?;
+        require("audit", (0.0..=1.0).contains(&config.audit), "must be from 0 to 1, like 0.01")?;
+        require("hot_rate", config.hot_rate > 0, "must be above zero")?;
+        require("build", tokio::runtime::Handle::try_current().is_ok(), "must be called inside a Tokio runtime")?;
         self.envelope.validate()?;
         check_name("prefix", &self.prefix)?;
         self.monitor.as_ref().map_or(Ok(()), Monitor::validate)?;
@@ -532,27 +516,12 @@ async fn subscribe(cache: &Cache) {
         return;
     }
     cache.inner.recovery.start(&cache.inner.tasks).await;
-    let inner = Arc::downgrade(&cache.inner);
-    let set_mode = move |mode| inner.upgrade().iter().for_each(|inner| inner.switch.set_fleet(mode));
-    follow_fleet(cache.inner.store.clone(), &cache.inner.tasks, set_mode).await;
+    let poll =
+        |inner: Arc<Components>| async move { Some(control::poll(&inner.store, &inner.switch, &inner.callers).await) };
+    poll(Arc::clone(&cache.inner)).await;
+    cache.inner.tasks.repeat(&cache.inner, poll);
     let listener: Arc<dyn Listener> = cache.inner.near.clone();
     cache.inner.store.subscribe(Arc::downgrade(&listener)).await;
 }
 
-#[cfg(feature = "postgres")]
-fn start_follower(cache: &Cache, source: Source) {
-    let inner = &cache.inner;
-    let follower = Follower {
-        source: Arc::new(source),
-        store: inner.store.clone(),
-        invalidator: Arc::clone(&inner.invalidator),
-        following: Arc::clone(&inner.following),
-    };
-    follower.start(&inner.tasks);
-}
-
-impl fmt::Debug for Builder {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Builder").field("prefix", &self.prefix).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(Builder, |this| prefix: this.prefix);

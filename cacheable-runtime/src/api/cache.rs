@@ -1,6 +1,6 @@
 //! The public methods of [`Cache`].
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::time::Duration;
 
 use futures_util::future::Either;
@@ -10,21 +10,16 @@ use serde::de::DeserializeOwned;
 use super::{Builder, Callers, EntryHandle, FilterHandle, deferred};
 use crate::api::loader::Loader;
 use crate::api::reporting;
-use crate::base::error::{Error, ErrorKind};
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, Error, ErrorKind};
 use crate::call::write::deferred::deliver_or_defer;
 use crate::call::write::{MAX_LIST_KEYS, TOO_MANY_KEYS};
 use crate::config::Mode;
-use crate::function::policy::Policy;
-use crate::function::registry::Site;
+use crate::function::{Policy, Site};
 use crate::invalidation::Invalidation;
-use crate::key::Key;
-use crate::key::namespace::{Namespace, tags_of_entry};
+use crate::key::{Key, Namespace, TagSet};
 use crate::observe::monitor::Traffic;
 use crate::observe::stats::Stats;
-use crate::state::cache::Cache;
-use crate::state::context::Context;
-use crate::state::target::{INSTALLED, Target};
+use crate::state::{Cache, Context, INSTALLED, Target};
 use crate::store::{Listener, Removal, TtlChange};
 
 /// Setting up.
@@ -227,8 +222,8 @@ impl Cache {
     /// Unlike an eviction, it is not replayed. An entry with tags or nested calls lasts no longer than their tokens do.
     pub async fn set_ttl(&self, key: impl Into<Key>, ttl: Duration) -> Result<bool, Error> {
         let key = key.into();
-        let tags = tags_of_entry(self.own_namespace(), Some(&key), &[]).unwrap_or_default();
-        self.inner.store.extend_tags(&tags.all, ttl).await?;
+        let tags = TagSet::new(self.own_namespace(), Some(&key), &[]).unwrap_or_default();
+        self.inner.store.extend_tags(&tags, ttl).await?;
         let key = self.qualify(key);
         let has_changed = self.inner.store.change_ttl(&key, TtlChange::Set(ttl)).await;
         self.inner.near.invalidate(&key, Removal::SharedEntry);
@@ -335,8 +330,4 @@ impl Cache {
     }
 }
 
-impl fmt::Debug for Cache {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Cache").field("in_memory", &!self.inner.store.is_shared()).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(Cache, |this| in_memory: !this.inner.store.is_shared());

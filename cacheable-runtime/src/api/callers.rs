@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::error::Error;
-use crate::control::callers::{Caller, Listing};
-use crate::state::cache::Cache;
-use crate::state::context::Context;
+use crate::base::Error;
+use crate::control::{Caller, Listing};
+use crate::state::{Cache, Context};
 
 /// The block and allow lists that all processes share, from [`Cache::callers`]. Together they hold
 /// 10,000 callers.

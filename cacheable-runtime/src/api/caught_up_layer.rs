@@ -1,6 +1,5 @@
 //! A `tower` layer that lets a client read its own writes.
 
-use std::fmt;
 use std::sync::Arc;
 use std::task::{self, Poll};
 use std::time::Duration;
@@ -9,7 +8,7 @@ use futures_util::future::BoxFuture;
 use http::Request;
 use http::request::Parts;
 
-use crate::state::cache::Cache;
+use crate::state::Cache;
 
 /// Holds back the response to each request that may have written until [`Cache::caught_up`] has returned, so that the
 /// client's next request sees the write. It never fails a request.
@@ -86,8 +85,4 @@ where
     }
 }
 
-impl fmt::Debug for CaughtUpLayer {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("CaughtUpLayer").field("timeout", &self.timeout).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(CaughtUpLayer, |this| timeout: this.timeout);

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::base::error::Error;
-use crate::follow::dependency::ReadsCheck;
+use crate::base::{Error, ErrorKind};
+use crate::follow::ReadsCheck;
 use crate::follow::postgres::check::{all_mistakes, publish_all, watch};
-use crate::state::cache::Cache;
-use crate::state::context::Context;
+use crate::state::{Cache, Context};
 
 /// How long a test waits for a free replication slot, and for the open transactions of other tests.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -31,7 +30,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// With one line for each mistake. Also if the database cannot be reached.
 pub async fn check_all_reads(url: &str) -> Result<(), Error> {
     let mistakes = all_mistakes(url).await?;
-    if mistakes.is_empty() { Ok(()) } else { Err(Error::setting("reads", mistakes.join("\n"))) }
+    if mistakes.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::Reads, mistakes.join("\n"))) }
 }
 
 /// Runs a test in the [scope](Cache::scope) of an in-memory cache that follows the test's own database.
@@ -109,6 +108,6 @@ pub async fn check_reads<F: Future>(url: &str, call: F) -> Result<F::Output, Err
             true => Ok(output),
             false => Err(Error::setting("check_reads", "the future called no function with `reads`")),
         },
-        mistake = watch(url, &check) => Err(Error::setting("reads", mistake?)),
+        mistake = watch(url, &check) => Err(Error::new(ErrorKind::Reads, mistake?)),
     }
 }

@@ -11,14 +11,10 @@ use crate::call::read::local_hit::{self, Reader};
 use crate::call::read::{self, Outcome, Request};
 use crate::call::write::Changes;
 use crate::entry::Declared;
-use crate::function::policy::Policy;
-use crate::function::registry::Site;
-use crate::function::return_type::{ResultOption, Shape};
+use crate::function::{Policy, ResultOption, Shape, Site};
 use crate::key::{Key, text_of};
 use crate::macro_support::{LocalResult, LookupResult};
-use crate::state::cache::Cache;
-use crate::state::plan::Purpose;
-use crate::state::target::Target;
+use crate::state::{Cache, Purpose, Target};
 use crate::value::Typed;
 
 /// One entry, from [`Cache::entry`]. It is shared with functions that return `T` or `Option<T>` and have the same key,

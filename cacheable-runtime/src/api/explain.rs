@@ -2,13 +2,11 @@
 
 use serde::Serialize;
 
-use crate::base::error::Error;
-use crate::follow::dependency::Dependency;
-use crate::follow::record::Reading;
+use crate::base::Error;
+use crate::follow::{Dependency, Reading};
 use crate::format::{DependencyList, Envelope, Format, Header};
-use crate::key::row_tag::tokens_in;
-use crate::key::{HiddenTag, Key};
-use crate::state::cache::Cache;
+use crate::key::{HiddenTag, Key, tokens_in};
+use crate::state::Cache;
 use crate::store::RecordPart;
 use crate::store::redis::Redis;
 

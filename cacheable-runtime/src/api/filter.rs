@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use futures_util::Stream;
 
-use crate::base::error::{BoxError, Error};
+use crate::base::{BoxError, Error};
 use crate::call::write::deferred::deliver_or_defer;
 use crate::filter::LiveFilter;
-use crate::key::namespace::plain_name;
-use crate::key::text_of;
-use crate::state::cache::Cache;
+use crate::key::{plain_name, text_of};
+use crate::state::Cache;
 use crate::store::{FilterStatus, Membership};
 
 /// One of a cache's filters, from [`Cache::filter`].

@@ -1,6 +1,5 @@
 //! A `tower` layer that refuses blocked callers, and counts misses against the others.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,9 +10,9 @@ use http::{Request, Response, StatusCode};
 use ipnet::IpNet;
 
 use super::Callers;
-use crate::base::error::Error;
-use crate::control::callers::{Caller, Listing};
-use crate::state::cache::Cache;
+use crate::base::Error;
+use crate::control::{Caller, Listing};
+use crate::state::Cache;
 
 type Extract<T> = Arc<dyn Fn(&Parts) -> Option<T> + Send + Sync>;
 
@@ -131,8 +130,4 @@ where
     }
 }
 
-impl fmt::Debug for GuardLayer {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("GuardLayer").field("proxies", &self.proxies).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(GuardLayer, |this| proxies: this.proxies);

@@ -1,13 +1,9 @@
 //! The lock by itself.
 
-use std::fmt;
-use std::time::Duration;
-
-use crate::base::error::Error;
+use crate::base::Error;
 use crate::key::Key;
-use crate::state::cache::Cache;
-use crate::store::turns::Turn;
-use crate::store::{Lease, LockAttempt};
+use crate::state::Cache;
+use crate::store::Lease;
 
 /// A lock that all processes share, from [`Cache::lock`]. It is renewed while it is held, and freed when it is dropped.
 /// If its process dies, it lapses after a [`lease`](crate::Builder::lease).
@@ -31,9 +27,7 @@ use crate::store::{Lease, LockAttempt};
 /// you protect check the [`fencing_token`](Self::fencing_token).
 #[must_use = "the lock is freed when the guard is dropped"]
 pub struct LockGuard {
-    // In this order: the store hears of the release before the next task in this process asks it.
     lease: Lease,
-    _turn: Turn,
     /// Keeps the watchdog running.
     cache: Cache,
 }
@@ -66,11 +60,7 @@ impl LockGuard {
     }
 }
 
-impl fmt::Debug for LockGuard {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("LockGuard").field("fencing_token", &self.fencing_token()).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(LockGuard, |this| fencing_token: this.fencing_token());
 
 /// Locks. They have nothing to do with the entry of the same key, so evictions, `clear` and the mode leave them alone.
 impl Cache {
@@ -82,19 +72,7 @@ impl Cache {
     /// # Errors
     /// If Redis does not answer. Nobody gets the lock without it.
     pub async fn lock(&self, key: impl Into<Key>) -> Result<LockGuard, Error> {
-        let key = self.key_of_lock(key.into())?;
-        let turn = self.inner.turns.wait_for(&key).await;
-        let waiter = self.inner.store.waiter(&key);
-        loop {
-            match self.inner.store.try_lease(&key, true).await? {
-                LockAttempt::Granted(lease) => return Ok(LockGuard { lease, _turn: turn, cache: self.clone() }),
-                LockAttempt::Held(left) | LockAttempt::CoolingDown(left) => {
-                    if let Some(waiter) = &waiter {
-                        waiter.wait(left + Duration::from_millis(1)).await;
-                    }
-                }
-            }
-        }
+        Ok(LockGuard { lease: self.inner.store.lease(&self.key_of_lock(key.into())?).await?, cache: self.clone() })
     }
 
     /// Takes a lock, or gives `None` if someone holds it or a task of this process waits for it.
@@ -102,12 +80,8 @@ impl Cache {
     /// # Errors
     /// As for [`lock`](Self::lock).
     pub async fn try_lock(&self, key: impl Into<Key>) -> Result<Option<LockGuard>, Error> {
-        let key = self.key_of_lock(key.into())?;
-        let Some(turn) = self.inner.turns.try_take(&key) else { return Ok(None) };
-        Ok(match self.inner.store.try_lease(&key, false).await? {
-            LockAttempt::Granted(lease) => Some(LockGuard { lease, _turn: turn, cache: self.clone() }),
-            LockAttempt::Held(_) | LockAttempt::CoolingDown(_) => None,
-        })
+        let lease = self.inner.store.try_lease(&self.key_of_lock(key.into())?).await?;
+        Ok(lease.ok().map(|lease| LockGuard { lease, cache: self.clone() }))
     }
 
     fn key_of_lock(&self, key: Key) -> Result<Key, Error> {

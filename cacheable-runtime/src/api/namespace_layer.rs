@@ -1,6 +1,5 @@
 //! A `tower` layer that runs each request in its tenant's namespace.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
@@ -10,8 +9,7 @@ use http::request::Parts;
 use http::{Request, Response};
 use http_body::{Body, Frame, SizeHint};
 
-use crate::state::cache::Cache;
-use crate::state::context::Context;
+use crate::state::{Cache, Context};
 
 type Tenant = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;
 
@@ -120,14 +118,6 @@ impl<B: Default> Default for NamespacedBody<B> {
     }
 }
 
-impl<B> fmt::Debug for NamespacedBody<B> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("NamespacedBody").finish_non_exhaustive()
-    }
-}
+crate::base::debug!(NamespacedBody<B>);
 
-impl fmt::Debug for NamespaceLayer {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("NamespaceLayer").finish_non_exhaustive()
-    }
-}
+crate::base::debug!(NamespaceLayer);

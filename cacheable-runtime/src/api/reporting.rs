@@ -7,8 +7,8 @@ use std::time::Duration;
 use crate::config::Mode;
 use crate::observe::monitor::{Report, TICK};
 use crate::observe::stats::Stats;
-use crate::state::cache::Components;
-use crate::store::{Field, TtlHash};
+use crate::state::Components;
+use crate::store::{Field, SharedMap};
 
 pub(crate) fn stats(inner: &Components) -> Stats {
     let health = inner.store.health();
@@ -16,10 +16,10 @@ pub(crate) fn stats(inner: &Components) -> Stats {
     stats.is_degraded = health.is_degraded;
     stats.is_subscribed = health.is_subscribed;
     stats.is_evict_only = inner.switch.mode() == Mode::EvictOnly;
-    stats.evictions = inner.invalidator.evictions();
+    stats.evictions = inner.invalidator.evictions.load(Ordering::Relaxed);
     stats.outages = health.outages;
     stats.redis_errors = health.errors;
-    stats.failed_evictions = inner.invalidator.failed_evictions();
+    stats.failed_evictions = inner.invalidator.failed_evictions.load(Ordering::Relaxed);
     stats.pending_changes = inner.invalidator.pending_count() as u64;
     stats.queued_loads = inner.limiter.queue_length() as u64;
     if let Some(progress) = inner.following.progress() {
@@ -63,7 +63,7 @@ async fn block_floods(inner: &Components, interval: Duration) {
 async fn publish(inner: &Components, process: String, report: &Report) {
     if let Ok(text) = serde_json::to_string(report) {
         // If this fails, the process is missing from `top`, which is true enough.
-        let _ = inner.store.write_field(TtlHash::Reports, Field { name: process, ttl: TICK * 5, text }).await;
+        let _ = inner.store.write_field(SharedMap::Reports, Field { name: process, ttl: TICK * 5, text }).await;
     }
 }
 

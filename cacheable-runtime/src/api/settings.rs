@@ -7,8 +7,8 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
 use super::Builder;
 use super::setting_values::{bytes, codec, count, duration, flag, list, mode, share};
-use crate::base::error::Error;
-use crate::function::overrides::Overrides;
+use crate::base::Error;
+use crate::function::Overrides;
 use crate::observe::monitor::Monitor;
 
 const ENV_PREFIX: &str = "CACHEABLE_";

@@ -1,6 +1,6 @@
 //! Transactions.
 
-use crate::call::write::deferred::{self as path, Reads};
+use crate::call::write::deferred::{self as path, ReadsInTransaction};
 
 /// Runs a transaction. Inside it reads bypass the cache, puts become evictions, and evictions and admits
 /// wait for its end, however it ends. Commit inside the future.
@@ -19,7 +19,7 @@ use crate::call::write::deferred::{self as path, Reads};
 /// # }
 /// ```
 pub fn deferred<F: Future>(future: F) -> impl Future<Output = F::Output> + use<F> {
-    path::deferred(Reads::RunBodies, Box::pin(future))
+    path::deferred(ReadsInTransaction::RunBodies, Box::pin(future))
 }
 
 /// As [`deferred`], but a read takes a hit if the transaction has not evicted the entry's key or one of its tags. Any other
@@ -27,5 +27,5 @@ pub fn deferred<F: Future>(future: F) -> impl Future<Output = F::Output> + use<F
 ///
 /// A hit is no part of the transaction's snapshot, and locks no row. Inside [`deferred`], no read takes a hit.
 pub fn deferred_with_hits<F: Future>(future: F) -> impl Future<Output = F::Output> + use<F> {
-    path::deferred(Reads::TakeHits, Box::pin(future))
+    path::deferred(ReadsInTransaction::TakeHits, Box::pin(future))
 }

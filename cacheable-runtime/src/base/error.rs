@@ -27,8 +27,16 @@ pub enum ErrorKind {
     Setting,
     /// The process has a cache already.
     AlreadyInstalled,
-    /// Redis did not confirm the operation. Evictions and admits are tried again until it does.
+    /// Redis did not confirm the operation, or the follower has not caught up. Evictions and admits are tried again.
     Unavailable,
+    /// The followed database is out of reach, or has failed.
+    Database,
+    /// A check has found a mistake in a function's `reads`.
+    Reads,
+    /// The block and allow lists have no more room.
+    Full,
+    /// The operating system has refused a thread.
+    System,
     /// A filter's source failed, or its rebuild was interrupted. The filter is as it was.
     Rebuild,
     /// The cache stopped with evictions or admits that Redis never received.
@@ -59,6 +67,10 @@ impl Error {
 
     pub(crate) fn setting(name: &str, problem: impl Display) -> Self {
         Self::new(ErrorKind::Setting, format_args!("`{name}`: {problem}"))
+    }
+
+    pub(crate) fn of_cause(kind: ErrorKind, cause: impl Into<BoxError> + Display) -> Self {
+        Self::new(kind, &cause).caused_by(cause.into())
     }
 
     pub(crate) fn caused_by(self, source: BoxError) -> Self {

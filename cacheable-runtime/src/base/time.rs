@@ -133,6 +133,28 @@ pub(crate) fn millis(duration: Duration) -> u64 {
     u64::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX)
 }
 
+/// Pauses between attempts. Each is up to twice the last, and random, so that processes do not try in step.
+pub(crate) struct Backoff {
+    next: Duration,
+    least: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    pub fn new(least: Duration, longest: Duration) -> Self {
+        Self { next: least, least, longest }
+    }
+
+    pub fn next_pause(&mut self) -> Duration {
+        let later = (self.next * 2).max(Duration::from_millis(25)).min(self.longest);
+        std::mem::replace(&mut self.next, later).mul_f32(0.5 + fastrand::f32() / 2.0)
+    }
+
+    pub fn reset(&mut self) {
+        self.next = self.least;
+    }
+}
+
 /// Lets a warning through every ten seconds.
 #[derive(Default)]
 pub(crate) struct Throttle(AtomicInstant);

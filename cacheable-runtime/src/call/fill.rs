@@ -7,15 +7,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::time::CoarseInstant;
+use crate::base::CoarseInstant;
 use crate::entry::{EntrySpec, Loaded};
-use crate::function::registry::{Count, Function, Warning};
-use crate::inputs::read_set::{Dependencies, Gap, Inputs};
-use crate::inputs::tag_log::LogMark;
-use crate::key::namespace::tags_of_entry;
-use crate::key::row_tag::{table_tag, tokens_in};
-use crate::key::{HiddenTag, Key, MAX_TAGS};
-use crate::state::cache::Cache;
+use crate::function::{Count, Function, Warning};
+use crate::inputs::{Dependencies, Gap, Inputs, LogMark};
+use crate::key::{Key, table_tag, tokens_in};
+use crate::state::Cache;
 use crate::store::{Lock, Saved, Store, StoreResult, TTL_UNDER_HOLD, Writer};
 
 /// The right to store one entry. Dropping it frees the lock.
@@ -23,13 +20,13 @@ pub(crate) struct Fill {
     lock: Lock,
     short_ttl: Option<Duration>,
     /// For tags from the result.
-    watch: Option<Box<Watch>>,
+    watch: Option<Box<EvictionWatch>>,
     /// The store is this process's own, so the dependencies need no tokens.
     is_in_memory: bool,
 }
 
 /// Listens for evictions from before the body starts.
-struct Watch {
+struct EvictionWatch {
     store: Store,
     mark: LogMark,
     began_at: CoarseInstant,
@@ -55,15 +52,16 @@ impl Fill {
             let lag_left = cache.inner.lag_left(store, spec).await;
             fill.short_ttl = fill.short_ttl.into_iter().chain(lag_left).min();
         }
-        if spec.policy.result_tags != 0 {
+        if spec.policy.has_result_tags() {
             // Otherwise the late announcement of an earlier eviction would count against this body.
-            if !store.hear_all(cache.inner.config.redis_timeout).await {
+            if !store.wait_for_invalidations(cache.inner.config.redis_timeout).await {
                 let reason = "no message comes through Redis, or its shards are behind one endpoint";
                 function.warn_once_of_all_keys(Warning::NoResultTags, &reason);
                 return None;
             }
-            let (mark, began_at) = (cache.inner.local.mark_tag_log(), cache.inner.config.clock.now());
-            fill.watch = Some(Box::new(Watch { store: store.clone(), mark, began_at, lag }));
+            let (mark, began_at) =
+                (cache.inner.local.tags.log.mark(cache.inner.local.now()), cache.inner.config.clock.now());
+            fill.watch = Some(Box::new(EvictionWatch { store: store.clone(), mark, began_at, lag }));
         }
         Some(fill)
     }
@@ -101,10 +99,10 @@ impl Fill {
     }
 }
 
-impl Watch {
+impl EvictionWatch {
     /// `None` if the value must not be stored.
     async fn inputs(&self, filler: Filler<'_>, given: &[Key]) -> Option<Inputs> {
-        let Some(names) = new_names(filler, given) else {
+        let Some(names) = filler.spec.tags.added_by(filler.cache.own_namespace(), given) else {
             let reason = "its result gives it over 255 tags, or one that cannot be written";
             filler.function.count_unstorable(&filler.spec.key, &reason);
             return None;
@@ -114,10 +112,10 @@ impl Watch {
         }
         let inner = &filler.cache.inner;
         // Captured first, as a store in memory needs.
-        let early_cells = inner.local.capture_tags(&names);
+        let early_cells = inner.local.tags.capture(&names);
         let state = self.store.take_tokens(&names).await.ok()?;
-        self.store.hear_all(inner.config.redis_timeout).await.then_some(())?;
-        let cells = inner.local.capture_tags_at(&names, self.mark, self.lag);
+        self.store.wait_for_invalidations(inner.config.redis_timeout).await.then_some(())?;
+        let cells = inner.local.tags.capture_at(&names, self.mark, self.lag);
         if !(early_cells.are_alive() && cells.are_alive()) {
             return None;
         }
@@ -128,15 +126,4 @@ impl Watch {
         let dependencies = Dependencies { tags: names.into_iter().zip(state.tokens).collect(), followed, cells };
         Some(Inputs { dependencies: Some(Arc::new(dependencies)), ..inputs })
     }
-}
-
-/// The result's tags as the store knows them, without those that the entry has anyway.
-fn new_names(Filler { cache, spec, .. }: Filler<'_>, given: &[Key]) -> Option<Vec<Key>> {
-    if given.iter().any(Key::is_broken) {
-        return None;
-    }
-    let mut names = tags_of_entry(cache.own_namespace(), None, given)?.all;
-    names.retain(|name| !spec.tags.contains(name));
-    let is_own = |name: &&Key| name.split_hidden().0 != Some(HiddenTag::Tenants);
-    (spec.tags.iter().chain(&names).filter(is_own).count() <= MAX_TAGS).then_some(names)
 }

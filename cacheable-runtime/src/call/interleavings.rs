@@ -12,9 +12,9 @@ use shuttle::{Config, Runner};
 
 use crate::base::yield_point::IS_EXPLORING;
 use crate::call::write::Changes;
-use crate::function::registry::Site;
+use crate::function::Site;
 use crate::function::return_type::probe;
-use crate::state::target::Target;
+use crate::state::Target;
 use crate::{Cache, Policy};
 
 fn explore<Scenario: Future<Output = ()> + 'static>(scenario: fn(Arc<World>) -> Scenario) {

@@ -8,10 +8,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
-use crate::base::error::Error;
-use crate::base::time::Clock;
+use crate::base::{Clock, Error};
 use crate::format::Envelope;
-use crate::function::overrides::Overrides;
+use crate::function::Overrides;
 use crate::key::Key;
 use crate::value::Codec;
 

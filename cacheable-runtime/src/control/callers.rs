@@ -12,13 +12,9 @@ use ipnet::IpNet;
 use parking_lot::RwLock;
 use serde::Serialize;
 
-use crate::base::error::{Error, ErrorKind};
-use crate::base::tasks::Tasks;
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, Error, ErrorKind, Tasks};
 use crate::key::{Key, KeyBuilder, part};
-use crate::store::{Field, Store, TtlHash};
-
-const SYNC_INTERVAL: Duration = Duration::from_millis(250);
+use crate::store::{Field, SharedMap, Store};
 
 /// A name, an IP address or a range of addresses.
 ///
@@ -127,7 +123,7 @@ pub(crate) struct CallerLists {
     copy: RwLock<Lists>,
     /// The version that was last copied. Its lock keeps an older copy from replacing a newer.
     version: tokio::sync::Mutex<String>,
-    sync_task: Once,
+    first_use: Once,
     store: Store,
     tasks: Tasks,
 }
@@ -150,7 +146,7 @@ impl Lists {
 
 impl CallerLists {
     pub fn new(store: Store, tasks: Tasks) -> Self {
-        Self { copy: RwLock::default(), version: Default::default(), sync_task: Once::new(), store, tasks }
+        Self { copy: RwLock::default(), version: Default::default(), first_use: Once::new(), store, tasks }
     }
 
     pub fn listing(&self, caller: &Caller) -> Option<Listing> {
@@ -177,19 +173,19 @@ impl CallerLists {
         all
     }
 
-    /// Keeps the copy current from now on. While the store is away, the last copy stands.
+    /// Reads the lists now, and has the poller keep the copy current.
     pub fn keep_in_sync(self: &Arc<Self>) {
-        self.sync_task.call_once(|| {
-            self.tasks.repeat(self, |lists| async move {
-                let _ = lists.refresh().await;
-                Some(SYNC_INTERVAL)
-            });
-        });
+        let lists = Arc::clone(self);
+        self.first_use.call_once(|| self.tasks.spawn_background(async move { drop(lists.refresh().await) }));
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        self.first_use.is_completed()
     }
 
     pub async fn refresh(&self) -> Result<(), Error> {
         let mut known = self.version.lock().await;
-        let Some((version, fields)) = self.store.read_hash(TtlHash::Callers, &known).await? else { return Ok(()) };
+        let Some((version, fields)) = self.store.read_map(SharedMap::Callers, &known).await? else { return Ok(()) };
         let mut lists = Lists::default();
         for field in fields {
             match (field.name.parse(), field.text.as_str()) {
@@ -211,11 +207,11 @@ impl CallerLists {
             None => ("", Duration::MAX),
         };
         let field = Field { name: caller.to_string(), ttl, text: text.to_owned() };
-        let was_listed = self.store.write_field(TtlHash::Callers, field).await?;
+        let was_listed = self.store.write_field(SharedMap::Callers, field).await?;
         self.refresh().await?;
-        let capacity = TtlHash::Callers.capacity();
+        let capacity = SharedMap::Callers.capacity();
         was_listed.ok_or_else(|| {
-            Error::new(ErrorKind::Setting, format_args!("the lists are full: they hold {capacity} callers"))
+            Error::new(ErrorKind::Full, format_args!("the lists are full: they hold {capacity} callers"))
         })
     }
 }

@@ -1,13 +1,8 @@
 //! The off switch: this process's own, and the one in Redis that all processes follow.
 
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::Duration;
 
-use crate::base::tasks::Tasks;
 use crate::config::{Config, Mode};
-use crate::store::Store;
-
-const FLEET_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 const OWN_EVICT_ONLY: u8 = 1;
 const FLEET_EVICT_ONLY: u8 = 2;
@@ -68,19 +63,4 @@ impl Switch {
             tracing::warn!(?mode, is_for_all_processes = flag == FLEET_EVICT_ONLY, "the cache's mode has changed");
         }
     }
-}
-
-/// Gives the fleet's mode to `apply`, now and until the cache stops. While the store is away, the last one holds.
-pub(crate) async fn follow_fleet(store: Store, tasks: &Tasks, apply: impl Fn(Mode) + Send + Sync + 'static) {
-    if let Ok(mode) = store.fleet_mode().await {
-        apply(mode);
-    }
-    tasks.spawn_background(async move {
-        loop {
-            tokio::time::sleep(FLEET_POLL_INTERVAL).await;
-            if let Ok(mode) = store.fleet_mode().await {
-                apply(mode);
-            }
-        }
-    });
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::entry::{EntrySpec, Loaded};
-use crate::function::return_type::{FallibleForm, Form, Shape};
-use crate::inputs::read_set::Inputs;
+use crate::function::{FallibleForm, Form, Shape};
+use crate::inputs::Inputs;
 use crate::key::Key;
 use crate::value::{Comparison, Traits, Typed};
 

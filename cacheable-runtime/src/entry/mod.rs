@@ -6,19 +6,13 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::error::BoxError;
-use crate::base::random::nonce;
-use crate::base::time::CoarseInstant;
+pub(crate) use self::call_options::{HidesErrors, Rules, WithRules};
+use crate::base::{BoxError, CoarseInstant, nonce};
 use crate::config::Config;
 use crate::format::{DependencyList, Envelope, Format, Header, TagTokens};
-use crate::function::instance::Instance;
-use crate::function::policy::{Policy, Ttls};
-use crate::function::registry::{Function, Warning};
-use crate::function::size_estimate::SizeEstimate;
-use crate::inputs::read_set::{Dependencies, Inputs};
-use crate::inputs::tags::TagCells;
-use crate::key::Key;
-use crate::key::namespace::{EntryTags, Namespace, qualify, tags_of_entry};
+use crate::function::{Function, Instance, Policy, SizeEstimate, Ttls, Warning};
+use crate::inputs::{Dependencies, Inputs, TagCells};
+use crate::key::{Key, Namespace, TagSet, qualify};
 use crate::table::{Entry, EntryType};
 use crate::value::{
     Candidate, Checks, Codec, Comparison, Encoded, Erased, Limit, MAX_VALUE_BYTES, Stored, Survey, ValueType,
@@ -41,13 +35,13 @@ pub(crate) struct Declared<'a> {
 impl Declared<'_> {
     /// The tags as the store knows them. `None`, with a warning, if the call cannot be cached.
     #[inline]
-    pub fn all_tags(&self, namespace: Option<&Namespace>, function: &Function) -> Option<EntryTags> {
+    pub fn all_tags(&self, namespace: Option<&Namespace>, function: &Function) -> Option<TagSet> {
         if self.key.is_broken() || self.tags.iter().any(Key::is_broken) || namespace.is_some_and(Namespace::is_broken) {
             let reason = "an argument's Display or Serialize failed, or it is too deep";
             function.warn_once(Warning::BrokenKey, self.key, &reason);
             return None;
         }
-        let tags = tags_of_entry(namespace, Some(self.key), self.tags);
+        let tags = TagSet::new(namespace, Some(self.key), self.tags);
         if tags.is_none() {
             function.count_unstorable(self.key, &"a list gives it over 255 tags");
         }
@@ -59,10 +53,7 @@ impl Declared<'_> {
 #[derive(Clone)]
 pub(crate) struct EntrySpec {
     pub key: Key,
-    /// With the items of their lists, each once.
-    pub tags: Vec<Key>,
-    /// How many of them, from the start, an entry of format 1 has.
-    tag_count_in_format_1: usize,
+    pub tags: TagSet,
     pub policy: Policy,
     pub value_type: &'static ValueType,
     pub entry_type: EntryType,
@@ -114,7 +105,7 @@ impl EntrySpec {
     #[inline(always)]
     pub fn with_tags(
         declared: Declared<'_>,
-        all_tags: EntryTags,
+        all_tags: TagSet,
         namespace: Option<&Namespace>,
         function: &Function,
         config: &Config,
@@ -124,8 +115,7 @@ impl EntrySpec {
         Self {
             instance: policy.instance.and_then(|path| function.instance(path)),
             key: if namespace.is_some() { qualify(namespace, key.clone()) } else { key.clone() },
-            tags: all_tags.all,
-            tag_count_in_format_1: all_tags.own_count,
+            tags: all_tags,
             policy: function.overrides.apply(*policy),
             value_type,
             entry_type: if namespace.is_some() { entry_type.in_namespace() } else { entry_type },
@@ -221,7 +211,7 @@ impl EntrySpec {
     #[inline(always)]
     fn check_tags(&self, header: &Header, digest: u64, more: usize) -> Result<(), &'static str> {
         let needs_none = header.is_absent && !self.policy.has_result_rows();
-        let has_result_tags = needs_none || (digest == 0) == (self.policy.result_tags == 0);
+        let has_result_tags = needs_none || (digest != 0) == self.policy.has_result_tags();
         if has_result_tags && header.tag_tokens.len() == self.tag_count_in(header.format) + more {
             Ok(())
         } else {
@@ -232,7 +222,7 @@ impl EntrySpec {
     /// How many of `tags`, from the start, have their token in a header.
     #[inline(always)]
     pub fn tag_count_in(&self, format: Format) -> usize {
-        if format == Format::One { self.tag_count_in_format_1 } else { self.tags.len() }
+        if format == Format::One { self.tags.own_count } else { self.tags.len() }
     }
 
     /// The server fills in the header's times.
@@ -245,9 +235,9 @@ impl EntrySpec {
         let checks = Checks { field_names: field_names.unwrap_or(0), instance: self.instance.map_or(0, |own| own.id) };
         let has_checks = field_names.is_some() || self.instance.is_some();
         let has_dependencies =
-            loaded.inputs.dependencies.is_some() || (self.policy.result_tags != 0 && encoded.is_some());
+            loaded.inputs.dependencies.is_some() || (self.policy.has_result_tags() && encoded.is_some());
         let is_provisional = loaded.inputs.short_ttl.is_some();
-        let is_plain = !has_dependencies && !is_provisional && self.tags.len() == self.tag_count_in_format_1;
+        let is_plain = !has_dependencies && !is_provisional && self.tags.len() == self.tags.own_count;
         tokens.sort_unstable();
         let header = Header {
             format: if is_plain { Format::One } else { Format::Two },

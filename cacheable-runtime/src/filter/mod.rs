@@ -17,13 +17,11 @@ use tokio::time::timeout;
 
 pub use self::spec::Filter;
 use self::spec::{Kind, member_text};
-use crate::base::error::{BoxError, Error, ErrorKind};
-use crate::base::tasks::Tasks;
+use crate::base::{BoxError, Error, ErrorKind, Tasks};
 use crate::config::{Config, call_hook};
-use crate::function::policy::LONGEST;
-use crate::key::Key;
-use crate::key::namespace::plain_name;
-use crate::store::{FilterRef, FilterStatus, Job, Layout, Members, Membership, Removal, Store, StoreResult};
+use crate::function::LONGEST;
+use crate::key::{Key, plain_name};
+use crate::store::{FilterRef, FilterStatus, Layout, Members, Membership, Removal, Store, StoreResult};
 
 /// Spares the database a source that keeps failing.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
@@ -229,7 +227,7 @@ impl LiveFilter {
         let pause = config.filter_poll_interval().min(self.rebuild_interval() / 4);
         if let Some(source) = &self.spec.source
             && self.is_due().await
-            && let Ok(Job::Leader(lease)) = self.store.try_lead(&format!("filter:{}", self.name())).await
+            && let Ok(Ok(lease)) = self.store.try_lead(&format!("filter:{}", self.name())).await
             // Another process may have finished between the look and the lock.
             && self.is_due().await
         {

@@ -1,13 +1,13 @@
 //! The description of a filter that the builder takes.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{BoxStream, Stream, StreamExt};
 
-use crate::base::error::{BoxError, Error};
-use crate::function::policy::LONGEST;
+use crate::base::{BoxError, Error};
+use crate::function::LONGEST;
 use crate::key::{check_name, text_of};
 use crate::store::Layout;
 
@@ -119,11 +119,7 @@ impl Filter {
     }
 }
 
-impl fmt::Debug for Filter {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Filter").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(Filter, |this| name: this.name);
 
 pub(super) fn member_text(member: Result<impl Display, impl Into<BoxError>>) -> Result<String, BoxError> {
     Ok(text_of(&member.map_err(Into::into)?).ok_or("a member's Display failed")?)

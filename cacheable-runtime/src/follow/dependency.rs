@@ -8,7 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::SetOnce;
 
-use crate::function::registry::Site;
+use crate::function::Site;
 use crate::key::column::{Kind, ValueType};
 
 /// A function with `reads`. The program has a list of all of them, called or not.
@@ -44,18 +44,18 @@ pub struct Read {
 
 /// Exactly as the catalog spells it. Without a schema, it stands for that table in every schema.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct TableName {
+pub struct TableName {
     pub schema: Option<String>,
     pub name: String,
 }
 
 /// Its JSON is its name in Redis.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Dependency {
+pub struct Dependency {
     pub table: TableName,
     pub columns: Vec<(String, Kind)>,
     /// New values of the column are admitted to it. Such a dependency has no tags.
-    pub filter: Option<FollowedFilter>,
+    pub(crate) filter: Option<FollowedFilter>,
     /// If there are any, an update counts only if it changes one of these or of `columns`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub selected: Vec<String>,

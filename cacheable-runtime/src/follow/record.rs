@@ -134,7 +134,6 @@ impl Record {
     }
 
     /// Every commit before `complete_at`, on the clock of the copy's server, has been evicted.
-    #[cfg(feature = "postgres")]
     pub fn encode_head(&self, complete_at: u64, answers_version: &str) -> Vec<u8> {
         let json = serde_json::to_string(&(complete_at, self)).unwrap_or_default();
         let mut head = format!("{}{answers_version}{json}", crate::base::random::token()).into_bytes();

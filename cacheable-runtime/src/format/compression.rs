@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 use crate::value::{Limit, MAX_VALUE_BYTES};
 
 const DAMAGED: &str = "its compressed bytes are damaged";

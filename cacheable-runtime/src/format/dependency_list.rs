@@ -1,7 +1,7 @@
 //! An entry's dependencies, in front of its value. `docs/internals/format.md` has the bytes.
 
 use super::Format;
-use crate::inputs::read_set::Dependencies;
+use crate::inputs::Dependencies;
 use crate::key::Key;
 
 pub(crate) struct DependencyList<'a> {

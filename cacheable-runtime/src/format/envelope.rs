@@ -8,7 +8,7 @@ use super::Header;
 use super::Keyring;
 #[cfg(feature = "compression")]
 use super::compression::{compress, decompress};
-use crate::base::error::{BoxError, Error};
+use crate::base::{BoxError, Error};
 use crate::key::Key;
 
 #[derive(Clone, Default)]

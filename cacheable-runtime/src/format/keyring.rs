@@ -3,7 +3,7 @@
 use chacha20poly1305::aead::{Aead, Generate, KeyInit, Payload};
 use chacha20poly1305::{XChaCha20Poly1305, XNonce};
 
-use crate::base::error::{BoxError, Error};
+use crate::base::{BoxError, Error};
 
 const DAMAGED: &str = "it was changed, moved from another key, or encrypted with another key of the same id";
 

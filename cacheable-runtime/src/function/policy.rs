@@ -36,12 +36,12 @@ pub struct Policy {
     pub(crate) instance: Option<InstancePath>,
     /// Zero unless tags come from the result. Then readers and writers must agree on it: it holds the tokens of `reads`.
     pub(crate) result_tags: u64,
-    pub(crate) standing: Standing,
+    pub(crate) coverage: Coverage,
 }
 
 /// Whether one call may rely on the follower.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Standing {
+pub(crate) enum Coverage {
     /// The function has no `reads`.
     Unneeded,
     /// All is followed, within `max_lag`. That holds until the store's count of connections changes.
@@ -98,7 +98,7 @@ impl Policy {
             lossy: false,
             instance: None,
             result_tags: 0,
-            standing: Standing::Unneeded,
+            coverage: Coverage::Unneeded,
         }
     }
 
@@ -179,7 +179,12 @@ impl Policy {
 
     #[inline(always)]
     pub(crate) fn has_reads(&self) -> bool {
-        self.standing != Standing::Unneeded
+        self.coverage != Coverage::Unneeded
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_result_tags(&self) -> bool {
+        self.result_tags != 0
     }
 
     /// Whether its result names rows. Even an absent value then has dependencies.

@@ -1,7 +1,6 @@
 //! Why a call ran its body. A new reason needs a line here, a row in the manual's table, and the place that finds it.
 
-use crate::key::row_tag::is_row_tag;
-use crate::key::{HiddenTag, Key};
+use crate::key::{HiddenTag, Key, is_row_tag};
 
 macro_rules! reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {

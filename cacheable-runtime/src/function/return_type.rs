@@ -3,10 +3,10 @@
 //! The macro sees only tokens, which an alias would fool. So it calls `probe::<R>().shape()`, and
 //! method resolution walks a chain of `Deref`s to the first impl that fits `R`.
 
+use std::convert::identity;
 use std::marker::PhantomData;
-use std::ops::Deref;
 
-use crate::base::error::Overloaded;
+use crate::base::Overloaded;
 
 /// How to take a function's output apart, and put it back together.
 pub trait Form {
@@ -60,96 +60,40 @@ impl<T, E> OptionalForm for ResultOption<T, E> {}
 #[diagnostic::do_not_recommend]
 impl<T> OptionalForm for Optional<T> {}
 
-impl<T, E> Form for ResultOption<T, E> {
-    type Output = Result<Option<T>, E>;
-    type Success = Option<T>;
-    type Value = T;
-    const IS_OPTIONAL: bool = true;
+/// A form is what it is outside, a `Result` or not, and what it is inside, an `Option` or not.
+macro_rules! form {
+    ([$($generics:ident),*] $form:ty = $output:ty, $split:expr, $wrap:expr; $success:ty, $is_optional:literal, $value:expr, $join:expr) => {
+        impl<$($generics),*> Form for $form {
+            type Output = $output;
+            type Success = $success;
+            type Value = T;
+            const IS_OPTIONAL: bool = $is_optional;
 
-    fn split(output: Self::Output) -> Result<Option<T>, Self::Output> {
-        output.map_err(Err)
-    }
+            fn split(output: $output) -> Result<$success, $output> {
+                $split(output)
+            }
 
-    fn wrap(success: Option<T>) -> Self::Output {
-        Ok(success)
-    }
+            fn wrap(success: $success) -> $output {
+                $wrap(success)
+            }
 
-    fn value(success: &Option<T>) -> Option<&T> {
-        success.as_ref()
-    }
+            fn value(success: &$success) -> Option<&T> {
+                $value(success)
+            }
 
-    fn join(value: Option<T>) -> Option<Self::Output> {
-        Some(Ok(value))
-    }
+            fn join(value: Option<T>) -> Option<$output> {
+                $join(value).map($wrap)
+            }
+        }
+    };
 }
+form!([T, E] ResultOption<T, E> = Result<Option<T>, E>, split_result, Ok; Option<T>, true, Option::as_ref, Some);
+form!([T, E] Fallible<T, E> = Result<T, E>, split_result, Ok; T, false, Some, identity);
+form!([T] Optional<T> = Option<T>, Ok, identity; Option<T>, true, Option::as_ref, Some);
+form!([T] Plain<T> = T, Ok, identity; T, false, Some, identity);
 
-impl<T, E> Form for Fallible<T, E> {
-    type Output = Result<T, E>;
-    type Success = T;
-    type Value = T;
-    const IS_OPTIONAL: bool = false;
-
-    fn split(output: Self::Output) -> Result<T, Self::Output> {
-        output.map_err(Err)
-    }
-
-    fn wrap(success: T) -> Self::Output {
-        Ok(success)
-    }
-
-    fn value(success: &T) -> Option<&T> {
-        Some(success)
-    }
-
-    fn join(value: Option<T>) -> Option<Self::Output> {
-        value.map(Ok)
-    }
-}
-
-impl<T> Form for Optional<T> {
-    type Output = Option<T>;
-    type Success = Option<T>;
-    type Value = T;
-    const IS_OPTIONAL: bool = true;
-
-    fn split(output: Self::Output) -> Result<Option<T>, Self::Output> {
-        Ok(output)
-    }
-
-    fn wrap(success: Option<T>) -> Self::Output {
-        success
-    }
-
-    fn value(success: &Option<T>) -> Option<&T> {
-        success.as_ref()
-    }
-
-    fn join(value: Option<T>) -> Option<Self::Output> {
-        Some(value)
-    }
-}
-
-impl<T> Form for Plain<T> {
-    type Output = T;
-    type Success = T;
-    type Value = T;
-    const IS_OPTIONAL: bool = false;
-
-    fn split(output: Self::Output) -> Result<T, Self::Output> {
-        Ok(output)
-    }
-
-    fn wrap(success: T) -> Self::Output {
-        success
-    }
-
-    fn value(success: &T) -> Option<&T> {
-        Some(success)
-    }
-
-    fn join(value: Option<T>) -> Option<Self::Output> {
-        value
-    }
+fn split_result<T, E>(output: Result<T, E>) -> Result<T, Result<T, E>> {
+    output.map_err(Err)
 }
 
 #[diagnostic::do_not_recommend]
@@ -228,7 +172,7 @@ impl<F: Form> Shape<F> {
 }
 
 /// Tries the forms from `RANK` down.
-pub struct Probe<R, const RANK: u8>(PhantomData<fn() -> R>);
+pub struct Probe<R: ?Sized, const RANK: u8>(PhantomData<fn(&R)>);
 
 #[inline]
 #[doc(hidden)]
@@ -260,21 +204,7 @@ impl<T> Probe<T, 0> {
     }
 }
 
-impl<R> Deref for Probe<R, 2> {
-    type Target = Probe<R, 1>;
-
-    fn deref(&self) -> &Self::Target {
-        &Probe(PhantomData)
-    }
-}
-
-impl<R> Deref for Probe<R, 1> {
-    type Target = Probe<R, 0>;
-
-    fn deref(&self) -> &Self::Target {
-        &Probe(PhantomData)
-    }
-}
+crate::base::falls_back!(Probe: 2 => 1, 1 => 0);
 
 impl<T> crate::value::Typed<T> {
     /// The value as a function of this form returns it.

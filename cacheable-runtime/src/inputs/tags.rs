@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
-use super::tag_log::TagLog;
-use crate::base::time::CoarseInstant;
-use crate::key::Key;
-use crate::key::row_tag::{table_tag, tokens_in};
+use super::eviction_log::{EvictionLog, LogMark};
+use crate::base::sweep;
+use crate::key::{Key, table_tag, tokens_in};
 
 /// Whether each of an entry's tags has been evicted since it was captured. The pointer is thin, since most
 /// entries have none.
@@ -24,11 +24,6 @@ impl TagCells {
 
     pub fn first_evicted(&self) -> Option<usize> {
         self.0.as_ref()?.iter().position(|evicted| evicted.load(Ordering::Acquire))
-    }
-
-    /// For tags that may have been evicted already.
-    pub fn dead() -> Self {
-        Self(Some(Arc::new(vec![Arc::new(AtomicBool::new(true))])))
     }
 
     pub fn and(&self, other: &Self) -> Self {
@@ -66,10 +61,10 @@ impl From<CellSet> for TagCells {
 #[derive(Default)]
 pub(crate) struct Tags {
     cells: Mutex<HashMap<Box<[u8]>, Weak<AtomicBool>>>,
-    pub log: TagLog,
+    pub log: EvictionLog,
 }
 
-pub(crate) fn tables_of(tags: &[Key]) -> Vec<Key> {
+fn tables_of(tags: &[Key]) -> Vec<Key> {
     tokens_in(tags).into_iter().map(table_tag).collect()
 }
 
@@ -79,31 +74,29 @@ impl Tags {
         if tags.is_empty() {
             return TagCells::default();
         }
-        let tables = tables_of(tags);
         let mut cells = self.cells.lock();
-        // Sweeping just before the table would grow keeps it in proportion to the tags in use.
-        if cells.len() + tags.len() + tables.len() > cells.capacity() {
-            cells.retain(|_, cell| cell.strong_count() > 0);
-            let in_use = cells.len();
-            cells.reserve(in_use);
-        }
         let cell = |tag: &Key| {
             cells.get(tag.as_bytes()).and_then(Weak::upgrade).unwrap_or_else(|| {
                 let cell = Arc::default();
+                sweep(&mut cells, |cell| cell.strong_count() > 0);
                 cells.insert(tag.as_bytes().into(), Arc::downgrade(&cell));
                 cell
             })
         };
-        TagCells(Some(Arc::new(tags.iter().chain(&tables).map(cell).collect())))
+        TagCells(Some(Arc::new(tags.iter().chain(&tables_of(tags)).map(cell).collect())))
     }
 
-    pub fn evict(&self, tag: &Key, now: CoarseInstant) {
-        // First, so that whoever captures the tag too late to see its cell die sees this.
-        self.log.note(tag, now);
-        self.evict_unlogged(tag);
+    /// Captures tags whose names have only now been learned, as if it were still at the mark, or `lag` before it.
+    pub fn capture_at(&self, tags: &[Key], mark: LogMark, lag: Duration) -> TagCells {
+        // In this order: an eviction is in the log before it touches a cell.
+        let (cells, log) = (self.capture(tags), &self.log);
+        let are_untouched =
+            log.are_untouched(tags, mark, lag) && log.are_untouched(&tables_of(tags), mark, Duration::ZERO);
+        if are_untouched { cells } else { TagCells(Some(Arc::new(vec![Arc::new(AtomicBool::new(true))]))) }
     }
 
-    pub fn evict_unlogged(&self, tag: &Key) {
+    /// Note it in the log first.
+    pub fn evict(&self, tag: &Key) {
         // The lock is held to the end, so that a second evictor cannot return before the first has marked the cell.
         let mut cells = self.cells.lock();
         if let Some(evicted) = cells.remove(tag.as_bytes()).as_ref().and_then(Weak::upgrade) {

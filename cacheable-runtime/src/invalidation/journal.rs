@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Invalidation;
-use crate::base::time::{Clock, CoarseInstant, millis};
+use crate::base::{Clock, CoarseInstant, millis};
 
 /// Past this many, the oldest are forgotten. A loss that reaches back to them then costs the whole cache.
 const CAPACITY: usize = 100_000;

@@ -17,11 +17,8 @@ use tracing::Span;
 use self::journal::Journal;
 pub(crate) use self::retry_queue::Invalidation;
 use self::retry_queue::{Pending, RetryQueue};
-use crate::base::error::Error;
-use crate::base::tasks::Tasks;
-use crate::base::time::{Clock, CoarseInstant};
-use crate::base::trace;
-use crate::config::{Config, EvictionHook, call_hook};
+use crate::base::{CoarseInstant, Error, Tasks, trace};
+use crate::config::{Config, call_hook};
 use crate::entry::EntrySpec;
 use crate::filter::{Filters, LiveFilter};
 use crate::key::Key;
@@ -40,13 +37,9 @@ pub(crate) struct Invalidator {
     filters: Arc<Filters>,
     queue: RetryQueue,
     pub journal: Journal,
-    evictions: AtomicU64,
-    failed_evictions: AtomicU64,
-    logs_keys: bool,
-    on_failed_eviction: Option<EvictionHook>,
-    repeat_delay: Duration,
-    hold_time: Duration,
-    clock: Clock,
+    pub evictions: AtomicU64,
+    pub failed_evictions: AtomicU64,
+    config: Config,
     tasks: Tasks,
 }
 
@@ -73,11 +66,7 @@ impl Invalidator {
             filters,
             evictions: AtomicU64::new(0),
             failed_evictions: AtomicU64::new(0),
-            logs_keys: config.logs_keys,
-            on_failed_eviction: config.on_failed_eviction.clone(),
-            repeat_delay: config.repeat_eviction_delay(),
-            hold_time: config.hold_time(),
-            clock: config.clock,
+            config: config.clone(),
             tasks,
         }
     }
@@ -105,9 +94,9 @@ impl Invalidator {
     async fn send_all(self: &Arc<Self>, all: Vec<Invalidation>) -> Result<(), Error> {
         let mut in_flight = InFlight { invalidator: self, all };
         let (admits, removals) = in_flight.all.split_at(in_flight.all.partition_point(|one| one.removal().is_none()));
-        let mut results = self.send_in_chunks(admits).await;
+        let mut results = in_chunks(admits, |admit| self.send(admit)).await;
         if !results.contains(&Err(StoreError::TimedOut)) {
-            results.extend(self.send_in_chunks(removals).await);
+            results.extend(in_chunks(removals, |removal| self.send(removal)).await);
         }
         results.resize(in_flight.all.len(), Err(StoreError::TimedOut));
         self.conclude(&std::mem::take(&mut in_flight.all), &results);
@@ -138,8 +127,8 @@ impl Invalidator {
 
     /// Once for a commit that comes soon, and once for the latest that there can be.
     fn repeat(self: &Arc<Self>, invalidation: &Invalidation) {
-        for delay in [self.repeat_delay, self.hold_time] {
-            if let Some(oldest) = self.queue.repeat_at(self.clock.now() + delay, invalidation.clone()) {
+        for delay in [self.config.repeat_eviction_delay(), self.config.hold_time()] {
+            if let Some(oldest) = self.queue.repeat_at(self.config.clock.now() + delay, invalidation.clone()) {
                 self.retry_later(&[&oldest]);
             }
         }
@@ -183,7 +172,6 @@ impl Invalidator {
     }
 
     /// For the follower, which does its own retrying.
-    #[cfg(feature = "postgres")]
     pub async fn evict_rows(&self, tags: &[Key]) -> StoreResult<()> {
         self.evictions.fetch_add(tags.len() as u64, Ordering::Relaxed);
         let results = in_chunks(tags, |tag| self.store.remove(tag, Removal::Tag)).await;
@@ -222,10 +210,6 @@ impl Invalidator {
         Ok(is_removed)
     }
 
-    async fn send_in_chunks(self: &Arc<Self>, all: &[Invalidation]) -> Vec<StoreResult<()>> {
-        in_chunks(all, |invalidation| self.send(invalidation)).await
-    }
-
     /// A plain removal is queued by the call, and not by the first poll.
     fn send(self: &Arc<Self>, invalidation: &Invalidation) -> impl Future<Output = StoreResult<()>> + use<> {
         let (invalidator, invalidation) = (Arc::clone(self), invalidation.clone());
@@ -246,7 +230,7 @@ impl Invalidator {
         match invalidation.clone() {
             Invalidation::Remove(removal, key) => store.remove(&key, removal),
             Invalidation::Hold(removal, key) => {
-                let (store, time) = (store.clone(), self.hold_time);
+                let (store, time) = (store.clone(), self.config.hold_time());
                 // The hold comes first, so that every load after the removal sees it.
                 Box::pin(async move {
                     match store.hold(&key, removal, time).await {
@@ -289,7 +273,7 @@ impl Invalidator {
         for (failed, error) in failures {
             let Some((_, key)) = failed.removal() else { continue };
             self.failed_evictions.fetch_add(1, Ordering::Relaxed);
-            if let Some(hook) = &self.on_failed_eviction {
+            if let Some(hook) = &self.config.on_failed_eviction {
                 call_hook(|| hook(key, &error.clone().into()));
             }
         }
@@ -299,7 +283,8 @@ impl Invalidator {
         // A tenant's removal counts once, though it also reaches the shared entry.
         let removals = all.iter().filter_map(Invalidation::removal).filter(|(removal, _)| !removal.is_shared());
         self.evictions.fetch_add(removals.clone().count() as u64, Ordering::Relaxed);
-        let span = |(removal, key): (Removal, &Key)| trace::eviction(removal.name(), trace::shown(self.logs_keys, key));
+        let span =
+            |(removal, key): (Removal, &Key)| trace::eviction(removal.name(), trace::shown(self.config.logs_keys, key));
         removals.map(span).take_while(|span| !span.is_disabled()).collect()
     }
 
@@ -336,25 +321,17 @@ impl Invalidator {
         self.queue.len()
     }
 
-    pub fn evictions(&self) -> u64 {
-        self.evictions.load(Ordering::Relaxed)
-    }
-
-    pub fn failed_evictions(&self) -> u64 {
-        self.failed_evictions.load(Ordering::Relaxed)
-    }
-
     /// Tries to deliver all that is pending or due later. Describes what it had to give up on.
     pub async fn flush(self: &Arc<Self>) -> Vec<String> {
         let mut fewest = usize::MAX;
-        let mut progress_at = self.clock.now();
-        while !self.tasks.is_stopped() && self.clock.now().since(progress_at) < SHUTDOWN_TIMEOUT {
+        let mut progress_at = self.config.clock.now();
+        while !self.tasks.is_stopped() && self.config.clock.now().since(progress_at) < SHUTDOWN_TIMEOUT {
             self.retry(CoarseInstant::NEVER).await;
             match self.queue.len() {
                 0 => break,
                 pending if pending < fewest => {
                     fewest = pending;
-                    progress_at = self.clock.now();
+                    progress_at = self.config.clock.now();
                 }
                 _ => tokio::time::sleep(RETRY_PAUSE).await,
             }
@@ -378,10 +355,10 @@ impl Invalidator {
     fn start_retries(self: &Arc<Self>) {
         if self.queue.try_start_worker() {
             self.tasks.repeat(self, |invalidator| async move {
-                let started = invalidator.clock.now();
+                let started = invalidator.config.clock.now();
                 invalidator.retry(started).await;
                 // Going through a long queue for one dead shard must not take up a core.
-                let busy_for = invalidator.clock.now().since(started).min(Duration::from_millis(50));
+                let busy_for = invalidator.config.clock.now().since(started).min(Duration::from_millis(50));
                 (!invalidator.queue.stop_worker_if_idle()).then_some(RETRY_PAUSE + busy_for * 8)
             });
         }

@@ -11,8 +11,7 @@ use futures_util::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::base::tasks::Tasks;
-use crate::base::time::{AtomicInstant, Clock, Throttle, millis};
+use crate::base::{AtomicInstant, Clock, Tasks, Throttle, millis};
 use crate::config::Config;
 use crate::invalidation::{Invalidation, Invalidator};
 use crate::near::NearCache;

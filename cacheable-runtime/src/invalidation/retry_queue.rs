@@ -9,9 +9,8 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::base::time::CoarseInstant;
-use crate::key::Key;
-use crate::key::namespace::plain_name;
+use crate::base::CoarseInstant;
+use crate::key::{Key, plain_name};
 use crate::store::{Removal, Store};
 
 /// Past this many, invalidations are remembered only by their slot or filter.

@@ -11,7 +11,6 @@ use crate::key::{Direct, KeyBuilder};
 /// No value's own text has it, since that is escaped.
 pub(super) const NONE: &str = "%none";
 /// Stands for any date outside the years 1 to 9999, which each side writes in its own way.
-#[cfg(any(feature = "chrono", feature = "postgres", feature = "time"))]
 pub(super) const FAR_DATE: &str = "far";
 
 /// The types of column that a Rust type can be compared with.
@@ -63,68 +62,29 @@ pub trait Column {
     fn write(&self, tag: &mut KeyBuilder);
 }
 
-macro_rules! integers {
-    ($($integer:ty)*) => {$(
+macro_rules! columns {
+    ($kind:ident: $($type:ty),* => $write:expr) => {$(
         #[diagnostic::do_not_recommend]
-        impl Column for $integer {
-            type Kind = KindOf<{ Kind::Integer as u8 }>;
+        impl Column for $type {
+            type Kind = KindOf<{ Kind::$kind as u8 }>;
 
             fn write(&self, tag: &mut KeyBuilder) {
-                self.write_to(tag);
+                let write: fn(&Self, &mut KeyBuilder) = $write;
+                write(self, tag);
             }
         }
     )*};
 }
-integers!(i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize);
-
-#[diagnostic::do_not_recommend]
-impl Column for str {
-    type Kind = KindOf<{ Kind::Text as u8 }>;
-
-    /// `char(n)` ignores spaces at the end. For other types, leaving them out only evicts more.
-    fn write(&self, tag: &mut KeyBuilder) {
-        self.trim_end_matches(' ').write_to(tag);
-    }
-}
-
-#[diagnostic::do_not_recommend]
-impl Column for bool {
-    type Kind = KindOf<{ Kind::Boolean as u8 }>;
-
-    fn write(&self, tag: &mut KeyBuilder) {
-        tag.literal(if *self { "t" } else { "f" });
-    }
-}
-
+columns!(Integer: i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize => Direct::write_to);
+// `char(n)` ignores spaces at the end. For other types, leaving them out only evicts more.
+columns!(Text: str => |text, tag| text.trim_end_matches(' ').write_to(tag));
+columns!(Boolean: bool => |&is_true, tag| tag.literal(if is_true { "t" } else { "f" }));
 #[cfg(feature = "uuid")]
-#[diagnostic::do_not_recommend]
-impl Column for uuid::Uuid {
-    type Kind = KindOf<{ Kind::Uuid as u8 }>;
-
-    fn write(&self, tag: &mut KeyBuilder) {
-        tag.literal(self.hyphenated().encode_lower(&mut Self::encode_buffer()));
-    }
-}
-
+columns!(Uuid: uuid::Uuid => |id, tag| tag.literal(id.hyphenated().encode_lower(&mut Self::encode_buffer())));
 #[cfg(feature = "chrono")]
-#[diagnostic::do_not_recommend]
-impl Column for chrono::NaiveDate {
-    type Kind = KindOf<{ Kind::Date as u8 }>;
-
-    fn write(&self, tag: &mut KeyBuilder) {
-        write_date(tag, chrono::Datelike::year(self), self);
-    }
-}
-
+columns!(Date: chrono::NaiveDate => |date, tag| write_date(tag, chrono::Datelike::year(date), date));
 #[cfg(feature = "time")]
-#[diagnostic::do_not_recommend]
-impl Column for time::Date {
-    type Kind = KindOf<{ Kind::Date as u8 }>;
-
-    fn write(&self, tag: &mut KeyBuilder) {
-        write_date(tag, self.year(), self);
-    }
-}
+columns!(Date: time::Date => |date, tag| write_date(tag, date.year(), date));
 
 #[cfg(any(feature = "chrono", feature = "time"))]
 fn write_date(tag: &mut KeyBuilder, year: i32, iso_date: &dyn std::fmt::Display) {

@@ -4,9 +4,6 @@ use std::ops::Range;
 
 use super::{Key, KeyBuilder};
 
-/// An entry's header counts them in one byte.
-pub(crate) const MAX_TAGS: usize = 255;
-
 /// Where the lists are in a key's text.
 #[derive(Clone, Default)]
 pub(super) struct Lists {
@@ -56,20 +53,4 @@ impl KeyBuilder {
             self.key.lists.get_or_insert_default().spans.push(start..self.key.len);
         }
     }
-}
-
-/// The tags with their lists' items, each once. `None` if there are too many.
-pub(crate) fn distinct_tags(tags: &[Key]) -> Option<Vec<Key>> {
-    let mut distinct: Vec<Key> = Vec::new();
-    for tag in tags {
-        for tag in tag.with_items(MAX_TAGS)? {
-            if !distinct.contains(&tag) {
-                distinct.push(tag);
-            }
-            if distinct.len() > MAX_TAGS {
-                return None;
-            }
-        }
-    }
-    Some(distinct)
 }

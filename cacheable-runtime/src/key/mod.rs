@@ -7,6 +7,7 @@ pub(crate) mod namespace;
 mod number;
 mod part;
 pub(crate) mod row_tag;
+mod tag_set;
 
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
@@ -16,12 +17,13 @@ use sha2::{Digest, Sha256};
 
 pub(crate) use self::hidden_tag::HiddenTag;
 use self::lists::Lists;
-pub(crate) use self::lists::{MAX_TAGS, distinct_tags};
+pub(crate) use self::namespace::{Namespace, plain_name, qualify, qualify_name};
 use self::number::LastNumber;
-pub(crate) use self::part::Compound;
-pub(crate) use self::part::Direct;
 pub use self::part::part;
-use crate::base::error::Error;
+pub(crate) use self::part::{Compound, Direct};
+pub(crate) use self::row_tag::{ItemTokens, is_row_tag, table_tag, tag_of_row, tokens_in};
+pub(crate) use self::tag_set::TagSet;
+use crate::base::Error;
 use crate::value::canonical;
 
 const INLINE_BYTES: usize = 80;

@@ -1,15 +1,14 @@
 //! A part of a cache with keys, tags and filters of its own.
 //!
 //! Its keys and tags start with `%in:<name>:`. No argument can give that text, since its `%` would be escaped. Its entries
-//! also carry a tag of the namespace, so that one eviction clears them all, and [`HiddenTag::Tenants`] for their key and each
+//! also carry a tag of the namespace, so that one eviction clears them all, and a hidden tag for their key and each
 //! tag, so that one eviction outside all namespaces reaches them in every namespace.
 
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::key::row_tag::is_row_tag;
-use crate::key::{HiddenTag, Key, MAX_TAGS, distinct_tags, text_of};
+use crate::key::{Key, text_of};
 
 pub(crate) struct Namespace {
     /// Outermost first.
@@ -45,15 +44,6 @@ impl Namespace {
     pub fn tags(&self) -> &[Key] {
         &self.tags
     }
-
-    fn tags_of_entry(&self, key: Option<&Key>, plain: Vec<Key>) -> Option<EntryTags> {
-        let qualified = |tag: &Key| if is_row_tag(tag) { tag.clone() } else { qualify(Some(self), tag.clone()) };
-        let mut all: Vec<Key> = plain.iter().map(qualified).chain(self.tags.iter().cloned()).collect();
-        let own_count = all.len();
-        let subjects = plain.iter().filter(|tag| !is_row_tag(tag) && Some(*tag) != key).chain(key);
-        all.extend(subjects.map(|subject| HiddenTag::Tenants.of(subject)));
-        (own_count <= MAX_TAGS).then_some(EntryTags { all, own_count })
-    }
 }
 
 /// The key or tag as the store knows it. Expand its lists first.
@@ -69,23 +59,4 @@ pub(crate) fn qualify_name<'a>(namespace: Option<&Namespace>, name: &'a str) -> 
 /// The name that [`qualify_name`] was given. A name itself holds no `%`.
 pub(crate) fn plain_name(qualified: &str) -> &str {
     qualified.split_once('%').map_or(qualified, |(name, _)| name)
-}
-
-/// Tags as the store knows them, each once.
-#[derive(Clone, Default)]
-pub(crate) struct EntryTags {
-    /// Those of the kind [`HiddenTag::Tenants`] come last.
-    pub all: Vec<Key>,
-    /// How many come before those.
-    pub own_count: usize,
-}
-
-/// The tags of an entry. Its `key` is not qualified yet, and is left out for tags that are added later. `None` if there are too many.
-#[inline]
-pub(crate) fn tags_of_entry(namespace: Option<&Namespace>, key: Option<&Key>, declared: &[Key]) -> Option<EntryTags> {
-    let tags = distinct_tags(declared)?;
-    match namespace {
-        None => Some(EntryTags { own_count: tags.len(), all: tags }),
-        Some(namespace) => namespace.tags_of_entry(key, tags),
-    }
 }

@@ -78,7 +78,6 @@ fn fold_case(text: &str) -> String {
 }
 
 /// The same tag, from the text that PostgreSQL sends. A row with a null has none, since it equals no value.
-#[cfg(feature = "postgres")]
 pub(crate) fn tag_of_row(
     token: u64,
     columns: &[(String, super::column::Kind)],

@@ -12,9 +12,9 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::pool::{Permit, PermitPool, Ticket};
-use crate::base::time::{Clock, CoarseInstant};
+use crate::base::{Clock, CoarseInstant};
 use crate::config::Config;
-use crate::function::registry::Site;
+use crate::function::Site;
 
 /// Bounds the tasks of `background = true`. A reload that finds none free is left to a later call.
 const MAX_BACKGROUND_RELOADS: usize = 1024;
@@ -41,7 +41,7 @@ pub(crate) struct Demand<'a> {
     /// When its call began.
     pub began_at: CoarseInstant,
     /// Signals that a new caller waits for its result.
-    pub new_followers: Option<&'a Notify>,
+    pub new_joiners: Option<&'a Notify>,
 }
 
 /// What a call does while no permit is free.
@@ -144,12 +144,12 @@ impl Demand<'_> {
 
     /// A key that callers keep asking for must not stay at the bottom of a queue that stands.
     async fn wait_with(&self, mut ticket: Ticket) -> Option<Permit> {
-        let Some(new_followers) = self.new_followers else { return ticket.granted().await };
+        let Some(new_joiners) = self.new_joiners else { return ticket.granted().await };
         loop {
             tokio::select! {
                 biased;
                 permit = ticket.granted() => return permit,
-                () = new_followers.notified() => ticket.renew(),
+                () = new_joiners.notified() => ticket.renew(),
             }
         }
     }

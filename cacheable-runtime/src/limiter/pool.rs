@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::base::time::{Clock, CoarseInstant};
+use crate::base::{Clock, CoarseInstant};
 
 /// A queue stands once it has not been empty for this long.
 const STANDS_AFTER: Duration = Duration::from_millis(100);

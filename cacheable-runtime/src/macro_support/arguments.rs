@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::hash::Hash;
 use std::marker::PhantomData;
-use std::ops::Deref;
 
 use serde::Serialize;
 
@@ -44,19 +43,7 @@ impl<T: ?Sized> Argument<T, 0> {
     }
 }
 
-macro_rules! falls_back {
-    ($($from:literal => $to:literal),*) => {$(
-        impl<T: ?Sized> Deref for Argument<T, $from> {
-            type Target = Argument<T, $to>;
-
-            #[inline(always)]
-            fn deref(&self) -> &Self::Target {
-                &Argument(PhantomData)
-            }
-        }
-    )*};
-}
-falls_back!(4 => 3, 3 => 2, 2 => 1, 1 => 0);
+crate::base::falls_back!(Argument: 4 => 3, 3 => 2, 2 => 1, 1 => 0);
 
 /// `ToOwned`, with an error that says why a write which names no `detach` needs it. `Owned` is a parameter
 /// because the compiler drops this message for an associated type.

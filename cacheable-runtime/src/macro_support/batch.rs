@@ -9,21 +9,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use tracing::{Instrument, Span};
 
 use super::read::{LookupResult, MissOptions, Shedding};
-use crate::base::error::Overloaded;
+use crate::base::Overloaded;
 use crate::call::read::local_hit::{self, Reader};
 use crate::call::read::many::{self, Resolved};
-use crate::call::read::{Caller, Load, Request, no_load};
-use crate::entry::Declared;
-use crate::entry::call_options::{HidesErrors, WithRules};
-use crate::function::policy::Policy;
-use crate::function::registry::Site;
-use crate::function::return_type::{RequiredForm, Shape};
-use crate::inputs::read_set::Inputs;
+use crate::call::read::{Load, Request, Waiting, run_body};
+use crate::entry::{Declared, HidesErrors, WithRules};
+use crate::function::{Policy, RequiredForm, Shape, Site};
 use crate::key::Key;
-use crate::state::target::Target;
+use crate::state::Target;
 use crate::value::{Typed, Value};
 
 #[diagnostic::on_unimplemented(
@@ -199,16 +194,12 @@ where
     pub async fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> F::Output {
         let Self { runner: BatchPermit { asked, mut found, missing, resolved, .. }, rules, hides } = self;
         let Resolved { places, permits, room, bare_context, .. } = resolved;
-        let mut loads: Vec<Load> = permits.into_iter().map(|permit| permit.begin(Caller::Waits)).collect();
-        let bare = || bare_context.map_or_else(no_load, |context| (*context, Span::none()));
-        let (context, span) = Load::enter(&loads, &room).unwrap_or_else(bare);
-        let mut loaded: HashMap<Id, T> = match F::split(context.clone().around(body).instrument(span).await) {
-            Ok(success) => F::into_value(success).into_iter().collect(),
+        let mut loads: Vec<Load> = permits.into_iter().map(|permit| permit.begin(Waiting::Caller)).collect();
+        let (mut loaded, inputs): (HashMap<Id, T>, _) = match run_body::<F>(&mut loads, room, bare_context, body, hides)
+            .await
+        {
+            Ok((success, inputs)) => (F::into_value(success).into_iter().collect(), inputs),
             Err(error) => {
-                loads.iter().take(1).for_each(Load::count_error);
-                if !hides.hides(&error) {
-                    loads.iter_mut().for_each(Load::discard_stale);
-                }
                 let stale: Vec<_> =
                     places.iter().zip(&mut loads).filter_map(|(&place, load)| Some((place, load.fail()?))).collect();
                 // A map with gaps would pass for an answer in which those ids do not exist.
@@ -220,8 +211,6 @@ where
                 return in_order::<F, _, _>(&asked, found);
             }
         };
-        drop(room);
-        loads.iter().take(1).for_each(Load::record_time);
         // A row under an id that the body was not given may be the answer to an id without a row, as "ada" is to "Ada".
         // No entry can say that, so then nothing is stored. Otherwise such a row is left out, as it is on a hit.
         let given: HashSet<&Id> = missing.iter().collect();
@@ -234,7 +223,6 @@ where
             return in_order::<F, _, _>(&asked, found);
         }
         drop(given);
-        let inputs = if loads.is_empty() { Inputs::default() } else { context.close_read_set(loads.len()) };
         // The same can hold for a row under an id that it was given. So a text is absent only if there is no row at all.
         let is_certain =
             |place: &usize| loaded.is_empty() || loaded.contains_key(&missing[*place]) || !has_text(&missing[*place]);

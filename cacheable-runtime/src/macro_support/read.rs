@@ -12,19 +12,14 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::base::error::Overloaded;
+use crate::base::Overloaded;
 use crate::call::read::local_hit::{self, Reader};
-use crate::call::read::{self, Caller, LoadPermit, Outcome, Request};
-use crate::entry::Declared;
-use crate::entry::call_options::{HidesErrors, WithRules};
-use crate::function::policy::Policy;
-use crate::function::registry::Site;
-use crate::function::return_type::{Form, Shape};
-use crate::key::row_tag::ItemTokens;
-use crate::key::{Key, text_of};
+use crate::call::read::{self, LoadPermit, Outcome, Request, Waiting};
+use crate::entry::{Declared, HidesErrors, WithRules};
+use crate::function::{Form, Policy, Shape, Site};
+use crate::key::{ItemTokens, Key, text_of};
 use crate::limiter::LimiterPermits;
-use crate::state::context::Context;
-use crate::state::target::Target;
+use crate::state::{Context, Target};
 use crate::store::reload_message;
 use crate::table::CompactKey;
 use crate::value::{Typed, Value};
@@ -239,13 +234,13 @@ where
     Hides: HidesErrors<F>,
 {
     pub fn load<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>) -> impl Future<Output = F::Output> {
-        self.run(body, Caller::Waits)
+        self.run(body, Waiting::Caller)
     }
 
-    async fn run<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>, caller: Caller) -> F::Output {
+    async fn run<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>, waiting: Waiting) -> F::Output {
         match self.runner.granted.0 {
             Granted::Load(permit, room) => {
-                read::load::<F>(permit.begin(caller), room, body, self.rules, self.hides).await
+                read::load::<F>(permit.begin(waiting), room, body, self.rules, self.hides).await
             }
             Granted::Bare(Some(context)) => context.around(body).await,
             Granted::Bare(None) => body.await,
@@ -272,12 +267,12 @@ where
                 permit.leave_enclosing_bodies();
                 let cache = permit.search.request.cache().clone();
                 if let Some(turn) = cache.inner.limiter.try_acquire_background() {
-                    let reload = async move { drop((self.run(body.as_mut(), Caller::IsCountedApart).await, turn)) };
+                    let reload = async move { drop((self.run(body.as_mut(), Waiting::MaybeNobody).await, turn)) };
                     cache.inner.spawn_reload(reload);
                 }
                 return output;
             }
-            self.run(body.as_mut(), Caller::Waits).await
+            self.run(body.as_mut(), Waiting::Caller).await
         }
     }
 
@@ -299,7 +294,7 @@ where
                 Granted::Load(permit, _) if permit.search.request.may_reload_elsewhere() => permit.search.standby(),
                 _ => None,
             };
-            let Some(standby) = standby else { return self.run(body.as_mut(), Caller::Waits).await };
+            let Some(standby) = standby else { return self.run(body.as_mut(), Waiting::Caller).await };
             let stale = || standby.serve_stale().and_then(|stale| typed.output::<F>(stale));
             // The turn comes first. A body that is started and then dropped has still cost the database a query.
             let turn = standby.request.inner().limiter.try_acquire_background();
@@ -308,7 +303,7 @@ where
             {
                 return output;
             }
-            let mut load = Box::pin(async move { self.run(body.as_mut(), Caller::IsCountedApart).await });
+            let mut load = Box::pin(async move { self.run(body.as_mut(), Waiting::MaybeNobody).await });
             if let Ok(output) = timeout(patience, &mut load).await {
                 standby.count_miss();
                 return output;

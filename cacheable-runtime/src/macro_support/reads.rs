@@ -2,22 +2,17 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::follow::dependency::{Declaration, Read};
-use crate::follow::status::{Asker, Tokens};
-use crate::function::policy::{Policy, Standing};
-use crate::function::registry::Warning;
-use crate::key::Key;
+use crate::follow::{Asker, Declaration, Read, Tokens};
+use crate::function::{Coverage, Policy, Warning};
 use crate::key::column::ValueType;
-use crate::key::row_tag::ItemTokens;
-use crate::state::context::Context;
-use crate::state::target::Target;
-use crate::state::transaction::TransactionState;
+use crate::key::{ItemTokens, Key};
+use crate::state::{Context, Target, TransactionState};
 
 /// What the follower says of a function's dependencies, for one call.
 #[doc(hidden)]
 pub struct Reads {
     reads: &'static [Read],
-    standing: Standing,
+    coverage: Coverage,
     tokens: Tokens,
 }
 
@@ -27,13 +22,13 @@ impl Reads {
         let found = target.with(|cache, context| {
             let is_checked = context.is_some_and(|context| context.reads_check.is_some());
             let asker = Asker { declaration, types, is_in_namespace: cache.own_namespace().is_some() };
-            (!is_checked).then(|| cache.inner.following.standing(asker))
+            (!is_checked).then(|| cache.inner.following.coverage(asker))
         });
-        let (standing, tokens) = match found {
-            Some(found) if found.0 != Standing::Unfollowed => found,
+        let (coverage, tokens) = match found {
+            Some(found) if found.0 != Coverage::Unfollowed => found,
             _ => Box::pin(unfollowed(target, declaration, types)).await,
         };
-        Self { reads: declaration.reads, standing, tokens }
+        Self { reads: declaration.reads, coverage, tokens }
     }
 
     pub fn policy(&self, policy: &Policy) -> Policy {
@@ -41,7 +36,7 @@ impl Reads {
         let digest = |digest, (_, tokens): (_, &ItemTokens)| xxh3_64_with_seed(&tokens.rows.to_be_bytes(), digest) | 1;
         let mut policy = *policy;
         policy.result_tags = of_result.fold(policy.result_tags, digest);
-        policy.standing = self.standing;
+        policy.coverage = self.coverage;
         policy
     }
 
@@ -62,7 +57,7 @@ impl Reads {
     }
 }
 
-async fn unfollowed(target: Target<'_>, declaration: &'static Declaration, types: &[ValueType]) -> (Standing, Tokens) {
+async fn unfollowed(target: Target<'_>, declaration: &'static Declaration, types: &[ValueType]) -> (Coverage, Tokens) {
     let context = Context::current();
     if let Some(check) = &context.reads_check {
         let _ = check.declared.set((declaration, types.to_vec()));
@@ -72,7 +67,7 @@ async fn unfollowed(target: Target<'_>, declaration: &'static Declaration, types
     let is_in_transaction = context.deferred.is_some() || target.transaction != TransactionState::None;
     let can_wait = target.is_wanted && context.reads_check.is_none() && !is_in_transaction;
     let Some(cache) = target.cache().filter(|_| can_wait) else {
-        return (Standing::Unfollowed, Tokens::new());
+        return (Coverage::Unfollowed, Tokens::new());
     };
     let asker = Asker { declaration, types, is_in_namespace: cache.own_namespace().is_some() };
     let following = &cache.inner.following;
@@ -83,5 +78,5 @@ async fn unfollowed(target: Target<'_>, declaration: &'static Declaration, types
     {
         function.warn_once_of_all_keys(Warning::Unfollowed, &reason);
     }
-    following.standing(asker)
+    following.coverage(asker)
 }

@@ -6,11 +6,9 @@ use std::time::Duration;
 
 use crate::call::write::detach::detach;
 use crate::call::write::{Changes, Write};
-use crate::entry::call_options::WithRules;
-use crate::entry::{Declared, EntrySpec, Loaded};
-use crate::function::policy::Policy;
-use crate::function::return_type::{Form, Shape};
-use crate::inputs::read_set::Inputs;
+use crate::entry::{Declared, EntrySpec, Loaded, WithRules};
+use crate::function::{Form, Policy, Shape};
+use crate::inputs::Inputs;
 use crate::key::Key;
 use crate::value::{Typed, Value};
 

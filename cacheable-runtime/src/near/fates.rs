@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::base::time::{CoarseInstant, millis};
-use crate::function::reason::Reason;
+use crate::base::{CoarseInstant, millis};
+use crate::function::Reason;
 use crate::key::Key;
 
 const PLACES: usize = 1 << 14;

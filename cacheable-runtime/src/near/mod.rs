@@ -5,16 +5,14 @@ mod fates;
 pub(crate) mod single_flight;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use self::fates::Fates;
-use crate::base::error::BoxError;
-use crate::base::time::{AtomicInstant, CoarseInstant, SeqNo, Sequence};
+pub(crate) use self::single_flight::{Flight, FlightResult, Lane, Leader, Role, SharedAnswer, Validity};
+use crate::base::{AtomicInstant, BoxError, CoarseInstant, SeqNo, Sequence};
 use crate::config::Config;
 use crate::entry::EntrySpec;
-use crate::inputs::read_set::Dependencies;
-use crate::inputs::tags::TagCells;
+use crate::inputs::{Dependencies, LogMark, TagCells};
 use crate::key::Key;
 use crate::near::single_flight::SingleFlight;
 use crate::store::{HEARTBEAT_TTL, Listener, MemoryStore, Removal, Store};
@@ -23,22 +21,16 @@ use crate::value::Stored;
 
 /// Heartbeats go on for this long after the start, and after the last copy has expired.
 const HEARTBEAT_GRACE: Duration = Duration::from_secs(5);
-const STRIPES: usize = 4096;
 
 pub(crate) struct NearCache {
     table: Arc<Table>,
     degraded: Arc<MemoryStore>,
     /// The same, behind the storage interface.
     pub degraded_store: Store,
-    /// When a key or tag of each stripe was last invalidated. Sharing a stripe can only cost a copy.
-    invalidated_at: Box<[AtomicU64]>,
-    cleared_at: AtomicU64,
     /// No copy is fresh after this.
     has_copies_until: AtomicInstant,
     /// Every invalidation from before this has arrived.
     heard_at: AtomicInstant,
-    /// Orders this process's reads, loads and invalidations.
-    pub sequence: Sequence,
     pub flights: Arc<SingleFlight>,
     pub fates: Fates,
 }
@@ -64,9 +56,6 @@ impl NearCache {
             degraded_store: Store::Memory(Arc::clone(&degraded)),
             degraded,
             table,
-            invalidated_at: (0..STRIPES).map(|_| AtomicU64::new(0)).collect(),
-            cleared_at: AtomicU64::new(0),
-            sequence: Sequence::default(),
             fates: Fates::new(),
             flights: Arc::new(SingleFlight::new(config)),
         }
@@ -83,18 +72,15 @@ impl NearCache {
         heard_at != CoarseInstant::PAST && self.table.now() + CoarseInstant::LAG < heard_at + time
     }
 
-    /// Captures tags whose names have only now been learned, as if it were still `read_at`.
-    pub fn capture_since(&self, tags: &[Key], read_at: SeqNo) -> TagCells {
-        // In this order: an invalidation marks its stripe before it touches a cell.
-        let cells = self.table.capture_tags(tags);
-        let are_untouched = tags.iter().all(|tag| self.is_untouched(tag, read_at));
-        if are_untouched { cells } else { TagCells::dead() }
+    /// Orders this process's reads, loads and invalidations.
+    #[inline]
+    pub fn sequence(&self) -> &Sequence {
+        &self.table.tags.log.sequence
     }
 
-    /// False if the key or tag may have been invalidated since.
-    pub fn is_untouched(&self, name: &Key, since: SeqNo) -> bool {
-        let is_before = |event: &AtomicU64| SeqNo(event.load(Ordering::SeqCst)) <= since;
-        is_before(self.stripe(&name.split_hidden().1)) && is_before(&self.cleared_at)
+    /// False if one of the keys or tags may have been invalidated since.
+    pub fn are_untouched<'a>(&self, names: impl IntoIterator<Item = &'a Key>, since: SeqNo) -> bool {
+        self.table.tags.log.are_untouched(names, LogMark { order: since, ..LogMark::default() }, Duration::ZERO)
     }
 
     /// Keeps a copy until `fresh_until`, or for the entry's `local` time if that is shorter.
@@ -110,7 +96,7 @@ impl NearCache {
             Entry { fresh_until, tags: guard.tags.clone(), ..spec.local_copy(value, guard.dependencies.cloned())? };
         self.table.check_room(&spec.key, &copy)?;
         self.has_copies_until.raise(fresh_until);
-        self.table.insert_if(&spec.key, copy, || self.is_untouched(&spec.key, guard.current_at));
+        self.table.insert_if(&spec.key, copy, || self.are_untouched([&spec.key], guard.current_at));
         Ok(())
     }
 
@@ -118,7 +104,6 @@ impl NearCache {
     ///
     /// Call it after the store has acted, so that it also voids the copies of reads that ran ahead of that.
     pub fn invalidate(&self, key: &Key, removal: Removal) {
-        self.stripe(key).fetch_max(self.sequence.next().0, Ordering::SeqCst);
         // In this order: a flight that starts in between must not find the old entry.
         self.degraded.remove(key, if removal == Removal::Expire { Removal::Evict } else { removal });
         if !removal.is_of_tag() {
@@ -128,14 +113,9 @@ impl NearCache {
     }
 
     pub fn clear(&self) {
-        self.cleared_at.fetch_max(self.sequence.next().0, Ordering::SeqCst);
-        self.table.tag_log().note_gap(self.table.now());
+        self.table.tags.log.note_gap(self.table.now());
         self.degraded.clear();
         self.flights.invalidate_all();
-    }
-
-    fn stripe(&self, key: &Key) -> &AtomicU64 {
-        &self.invalidated_at[(self.table.hash(key) >> 8) as usize % STRIPES]
     }
 }
 
@@ -146,7 +126,7 @@ impl Listener for NearCache {
 
     fn own_removal_returned(&self, key: &Key, removal: Removal) {
         if removal.is_of_tag() {
-            removal.tags(key).for_each(|tag| self.table.tag_log().note(&tag, self.table.now()));
+            self.table.tags.log.note(key, self.table.now());
         }
     }
 

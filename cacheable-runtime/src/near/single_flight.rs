@@ -12,10 +12,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
-use crate::base::time::{Clock, CoarseInstant, SeqNo};
+use crate::base::{Clock, CoarseInstant, SeqNo};
 use crate::config::Config;
-use crate::inputs::read_set::Inputs;
-use crate::inputs::tags::TagCells;
+use crate::inputs::{Inputs, TagCells};
 use crate::key::Key;
 use crate::table::EntryType;
 use crate::value::Stored;
@@ -49,7 +48,7 @@ pub(crate) struct Flight {
     /// An invalidation closes it to new calls.
     is_detachable: AtomicBool,
     replaces_detached: bool,
-    new_followers: Notify,
+    new_joiners: Notify,
 }
 
 pub(crate) enum FlightResult {
@@ -62,12 +61,12 @@ pub(crate) enum FlightResult {
     NotFound,
 }
 
-/// A leader's answer, with what a follower needs to decide whether it may take it.
+/// A leader's answer, with what a joiner needs to decide whether it may take it.
 pub(crate) struct SharedAnswer {
     pub value: Stored,
     pub entry_type: EntryType,
     pub instance: Option<u16>,
-    /// The bodies around a follower depend on them too.
+    /// The bodies around a joiner depend on them too.
     pub inputs: Inputs,
     pub validity: Validity,
     pub tags: TagCells,
@@ -90,10 +89,10 @@ pub(crate) struct Validity {
 
 pub(crate) enum Role {
     Leader(Leader),
-    Follower(Arc<Flight>),
+    Joiner(Arc<Flight>),
 }
 
-/// Dropping it abandons the flight, and one of the followers leads the next.
+/// Dropping it abandons the flight, and one of the joiners leads the next.
 pub(crate) struct Leader {
     flights: Arc<SingleFlight>,
     id: (Key, Lane),
@@ -118,8 +117,8 @@ impl SingleFlight {
         let listed = flights.get(&id).filter(|flight| now < flight.joinable_until);
         if let Some(flight) = listed.filter(|flight| !flight.is_detached()).cloned() {
             drop(flights);
-            flight.new_followers.notify_one();
-            return Role::Follower(flight);
+            flight.new_joiners.notify_one();
+            return Role::Joiner(flight);
         }
         let flight = Arc::new(Flight {
             result: SetOnce::new(),
@@ -128,7 +127,7 @@ impl SingleFlight {
             is_invalidated: AtomicBool::new(false),
             is_detachable: AtomicBool::new(lane == Lane::Read),
             replaces_detached: listed.is_some(),
-            new_followers: Notify::new(),
+            new_joiners: Notify::new(),
         });
         flights.insert(id.clone(), Arc::clone(&flight));
         Role::Leader(Leader { flights: Arc::clone(self), id, flight })
@@ -183,16 +182,12 @@ impl Leader {
         self.flight.is_detachable.store(!was_overtaken && !self.flight.replaces_detached, SeqCst);
     }
 
-    pub fn new_followers(&self) -> &Notify {
-        &self.flight.new_followers
+    pub fn new_joiners(&self) -> &Notify {
+        &self.flight.new_joiners
     }
 
-    pub fn complete(self, result: FlightResult) {
-        self.leave(result);
-    }
-
-    /// The flight is unlisted first, so that a follower that cannot use the result leads the next one.
-    fn leave(&self, mut result: FlightResult) {
+    /// The flight is unlisted first, so that a joiner that cannot use the result leads the next one.
+    pub fn complete(&self, mut result: FlightResult) {
         let mut flights = self.flights.shard(&self.id.0).lock();
         if flights.get(&self.id).is_some_and(|listed| Arc::ptr_eq(listed, &self.flight)) {
             flights.remove(&self.id);
@@ -210,7 +205,7 @@ impl Leader {
 impl Drop for Leader {
     fn drop(&mut self) {
         if !self.flight.result.initialized() {
-            self.leave(FlightResult::Abandoned);
+            self.complete(FlightResult::Abandoned);
         }
     }
 }

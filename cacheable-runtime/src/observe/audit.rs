@@ -9,10 +9,10 @@ use std::time::Duration;
 use foldhash::HashSet;
 use parking_lot::Mutex;
 
-use crate::base::tasks::Tasks;
+use crate::base::Tasks;
 use crate::entry::EntrySpec;
-use crate::follow::status::FollowStatus;
-use crate::function::registry::{Count, Function};
+use crate::follow::FollowStatus;
+use crate::function::{Count, Function};
 use crate::invalidation::Invalidator;
 use crate::key::Key;
 use crate::store::EntryId;

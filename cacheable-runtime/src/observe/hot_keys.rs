@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use crate::base::tasks::Tasks;
-use crate::function::policy::LONGEST;
+use crate::base::Tasks;
+use crate::function::LONGEST;
 use crate::key::Key;
 use crate::observe::monitor::TopK;
 use crate::store::{Store, TtlChange};

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::function::reason::Reason;
-use crate::function::registry::{Count, Function, Registry, is_named};
+use crate::function::{Count, Function, Reason, Registry, is_named};
 
 macro_rules! counts {
     ($(#[doc = $doc:literal] $field:ident = $($count:ident),+;)*) => {

@@ -9,9 +9,9 @@ use redis::Value;
 use tokio::time::{sleep, timeout};
 
 use super::connect_error::ConnectError;
+use super::error::parse;
 use super::error::{Refusal, RefusalKind, RequestError};
 use super::node::Node;
-use super::reply::parse;
 use super::topology::{Topology, UNKNOWN_HOST, first_connection};
 
 const CLUSTER_INTERVAL: Duration = Duration::from_secs(2);

@@ -18,8 +18,7 @@ use super::location::Location;
 use super::socket::{Flow, Socket, Stream, connect_tcp};
 #[cfg(feature = "tls")]
 use super::tls::{Tls, TlsSettings};
-use crate::base::error::Error;
-use crate::base::tasks::Host;
+use crate::base::{Error, Host};
 
 /// Covers name resolution and a TLS handshake, which no caller waits for.
 const LEAST_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);

@@ -9,8 +9,7 @@ use futures_util::future::BoxFuture;
 use redis::{Cmd, RedisConnectionInfo};
 
 use super::connect_error::ConnectError;
-use crate::base::error::BoxError;
-use crate::base::tasks::ask_provider;
+use crate::base::{BoxError, ask_provider};
 
 /// A user and a password, as a [`credentials_provider`](crate::Builder::credentials_provider) gives them.
 #[derive(Clone)]
@@ -62,11 +61,7 @@ impl Credentials {
     }
 }
 
-impl fmt::Debug for Credentials {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Credentials").field("user", &self.user).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(Credentials, |this| user: this.user);
 
 impl Login {
     pub fn new(url: &RedisConnectionInfo, given: Option<Credentials>, secret: Option<Secret>) -> Self {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use redis::ServerError;
+use redis::{FromRedisValue, ServerError, Value};
 
 pub(crate) type RequestResult<T> = Result<T, RequestError>;
 
@@ -111,4 +111,8 @@ impl RequestError {
         matches!(self.refusal(), Some(CrossSlot | NeedsLogin | NotPrimary))
             || (matches!(self, Self::Redirected { .. }) && !is_cluster)
     }
+}
+
+pub(crate) fn parse<T: FromRedisValue>(value: Value) -> RequestResult<T> {
+    T::from_redis_value(value).map_err(|_| RequestError::BadReply)
 }

@@ -18,7 +18,6 @@ mod pipeline;
 pub(crate) mod pipelined;
 mod probe;
 mod reads;
-mod reply;
 mod request;
 mod request_queue;
 mod script;
@@ -35,23 +34,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 pub(crate) use self::connect_error::{ConnectError, is_crowded};
-pub(crate) use self::connector::Access;
-pub(crate) use self::connector::Connector;
+pub(crate) use self::connector::{Access, Connector};
 pub use self::credentials::Credentials;
 pub(crate) use self::credentials::Secret;
-pub(crate) use self::error::{Refusal, RefusalKind, RequestError};
+pub(crate) use self::error::{Refusal, RefusalKind, RequestError, parse};
+pub(crate) use self::fetched::{Fetched, Read};
 pub(crate) use self::location::Location;
 pub(crate) use self::network::range_of;
 use self::network::{Discovery, Network};
 pub(crate) use self::node::{Node, State};
-pub(crate) use self::reply::parse;
-pub(crate) use self::request::{Answer, Name, Operation, Priority};
+pub(crate) use self::pipelined::{pipelined, together};
+pub(crate) use self::request::{Name, Operation, Priority};
 pub(crate) use self::script::{Script, ScriptCall};
 pub(crate) use self::server_info::{Hazard, ServerInfo};
 pub(crate) use self::topology::Topology;
-use crate::base::error::Error;
-use crate::base::tasks::Tasks;
-use crate::base::time::AtomicInstant;
+use crate::base::{AtomicInstant, Error, Tasks};
 
 /// Finds the primaries, and waits for the first attempt to reach each.
 pub(crate) async fn connect(

@@ -6,7 +6,7 @@ use tokio::sync::Notify;
 
 use super::connector::Connector;
 use super::request::Name;
-use crate::base::time::AtomicInstant;
+use crate::base::AtomicInstant;
 
 pub(crate) const CLUSTER_SLOTS: u16 = 16384;
 

@@ -3,7 +3,6 @@
 //! One task opens the connection and sends the queue. While it has no connection the breaker is open: requests fail at
 //! once, and only that task waits to find out whether the server is back.
 
-use std::cell::RefCell;
 use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -20,33 +19,20 @@ use tokio_util::task::AbortOnDropHandle;
 use super::connect_error::ConnectError;
 use super::connector::Connection;
 use super::dispatcher::{Dispatcher, Event};
+use super::error::parse;
 use super::error::{Refusal, RefusalKind, RequestError, RequestResult};
 use super::network::Network;
 use super::packer::{Packer, Span};
 use super::pipeline::Answers;
-use super::pipelined::hold_back;
 use super::probe::{PROBE, Time, tested_connection};
-use super::reply::parse;
 use super::request::{Answer, Name, Operation, Priority, Request};
 use super::request_queue::{Batch, RequestQueue};
 use super::upkeep::{End, PROBE_INTERVAL, Upkeep};
-use crate::base::tasks::Host;
-use crate::base::time::{CoarseInstant, Throttle};
+use crate::base::{Backoff, CoarseInstant, Host, Throttle};
 
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(400);
 /// How many time-outs a request may spend in the queue of a server that keeps answering.
 const LONGEST_QUEUE_WAIT: u32 = 40;
-
-thread_local! {
-    /// The requests that `pipelined` has collected in this poll.
-    static HELD_BACK: RefCell<Vec<(Arc<Node>, Vec<Request>)>> = const { RefCell::new(Vec::new()) };
-}
-
-fn send_held_back() {
-    for (node, requests) in HELD_BACK.take() {
-        node.queue.push(requests);
-    }
-}
 
 /// A connection that has passed its probe.
 pub(super) struct Link {
@@ -63,7 +49,7 @@ pub(crate) enum State {
 
 pub(crate) struct Node {
     pub address: ConnectionAddr,
-    queue: RequestQueue,
+    pub(super) queue: RequestQueue,
     pub state: watch::Sender<State>,
     /// A moment here, and a time in milliseconds that Redis's clock had not passed by then.
     clock: Mutex<(CoarseInstant, u64)>,
@@ -149,21 +135,8 @@ impl Node {
     ) -> impl Future<Output = RequestResult<Answer>> + use<> {
         let (reply, answer) = oneshot::channel();
         let request = Request { operation, priority, is_asking, queued_at: CoarseInstant::now(), reply };
-        if hold_back(send_held_back) {
-            self.hold_back(request);
-        } else {
-            self.queue.push([request]);
-        }
+        super::pipelined::send(self, request);
         answer.map(|answer| answer.unwrap_or(Err(RequestError::Unavailable)))
-    }
-
-    fn hold_back(self: &Arc<Self>, request: Request) {
-        HELD_BACK.with_borrow_mut(|held| match held.iter_mut().find(|(node, _)| Arc::ptr_eq(node, self)) {
-            Some((_, requests)) => requests.push(request),
-            // Behind an open breaker it fails at once.
-            None if !self.is_up() => self.queue.push([request]),
-            None => held.push((Arc::clone(self), vec![request])),
-        });
     }
 
     /// Runs a command on this very node, following no redirection.
@@ -219,7 +192,7 @@ impl Node {
     }
 
     async fn keep_connected(self: &Arc<Self>, network: &Arc<Network>, host: &Arc<Host>) {
-        let mut pause = Duration::ZERO;
+        let mut backoff = Backoff::new(Duration::ZERO, LONGEST_RETRY_PAUSE);
         loop {
             // Calls wait for a new node, but not for as long as a provider of credentials may take.
             let fail_waiting_calls = async {
@@ -236,7 +209,7 @@ impl Node {
                     let connected_at = CoarseInstant::now();
                     let reason = self.serve_with_successors(link, network, host).await;
                     if connected_at.elapsed() > Duration::from_secs(1) {
-                        pause = Duration::ZERO;
+                        backoff.reset();
                     }
                     network.outages.fetch_add(1, Ordering::Relaxed);
                     ConnectError::Outage(reason)
@@ -249,8 +222,7 @@ impl Node {
                 tracing::warn!(server = %self.address, reason = %error, "Redis is unavailable; calls go on without it");
             }
             self.open_breaker(error);
-            sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
-            pause = (pause * 2).clamp(Duration::from_millis(25), LONGEST_RETRY_PAUSE);
+            sleep(backoff.next_pause()).await;
         }
     }
 

@@ -4,53 +4,50 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 
-type Flush = fn();
+use super::node::Node;
+use super::request::Request;
+
+type HeldBack = Vec<(Arc<Node>, Vec<Request>)>;
 
 thread_local! {
-    /// `Some` inside [`pipelined`]. A store that holds requests back leaves the function that sends them.
-    static SCOPE: RefCell<Option<Option<Flush>>> = const { RefCell::new(None) };
+    /// `Some` inside [`pipelined`]: the requests of this poll.
+    static HELD_BACK: RefCell<Option<HeldBack>> = const { RefCell::new(None) };
 }
 
 /// Runs the future so that the requests that it makes between two waits are sent together.
 pub(crate) async fn pipelined<F: Future>(future: F) -> F::Output {
     // Tokio's budget would cut a poll short.
     let mut future = pin!(tokio::task::unconstrained(future));
-    poll_fn(|context| {
-        let _scope = Scope::unless_nested();
-        future.as_mut().poll(context)
-    })
-    .await
+    poll_fn(|context| together(|| future.as_mut().poll(context))).await
 }
 
 /// The same for requests that are queued without a wait.
 pub(crate) fn together<T>(queue: impl FnOnce() -> T) -> T {
-    let _scope = Scope::unless_nested();
+    let is_outermost = HELD_BACK.try_with(|held| held.borrow().is_none() && held.replace(Some(Vec::new())).is_none());
+    let _scope = if is_outermost == Ok(true) { Some(Scope) } else { None };
     queue()
 }
 
-/// Has `flush` called at the end of this poll. False outside [`pipelined`], where a request is to be sent at once.
-pub(crate) fn hold_back(flush: Flush) -> bool {
-    SCOPE.try_with(|scope| scope.borrow_mut().as_mut().map(|held| *held = Some(flush)).is_some()) == Ok(true)
+/// Queues the request now, or at the end of [`together`]. Behind an open breaker it fails at once.
+pub(super) fn send(node: &Arc<Node>, request: Request) {
+    let mut unsent = Some(request);
+    let _ = HELD_BACK.try_with(|held| {
+        let Some(held) = &mut *held.borrow_mut() else { return };
+        match held.iter_mut().find(|(known, _)| Arc::ptr_eq(known, node)) {
+            Some((_, requests)) => requests.extend(unsent.take()),
+            None if node.is_up() => held.push((Arc::clone(node), unsent.take().into_iter().collect())),
+            None => {}
+        }
+    });
+    unsent.into_iter().for_each(|request| node.queue.push([request]));
 }
 
 struct Scope;
 
-impl Scope {
-    fn unless_nested() -> Option<Self> {
-        let open = |scope: &RefCell<Option<Option<Flush>>>| {
-            let is_outermost = scope.borrow().is_none();
-            scope.borrow_mut().get_or_insert_default();
-            is_outermost
-        };
-        if SCOPE.try_with(open) == Ok(true) { Some(Self) } else { None }
-    }
-}
-
 impl Drop for Scope {
     fn drop(&mut self) {
-        if let Some(flush) = SCOPE.take().flatten() {
-            flush();
-        }
+        HELD_BACK.take().into_iter().flatten().for_each(|(node, requests)| node.queue.push(requests));
     }
 }

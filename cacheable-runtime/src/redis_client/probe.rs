@@ -9,17 +9,15 @@ use tokio::time::timeout;
 
 use super::connect_error::{ConnectError, is_crowded};
 use super::connector::Connection;
+use super::error::parse;
 use super::error::{RefusalKind, RequestError};
 use super::network::{Discovery, Network};
 use super::node::Node;
 use super::packer::Span;
-use super::reply::parse;
 use super::request::Name;
 use super::script::Script;
 use super::server_info::ServerInfo;
-use crate::base::random::token;
-use crate::base::tasks::Host;
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, Host, token};
 
 pub(super) static PROBE: Script = Script::new(&[include_str!("probe.lua")]).ordered();
 static MARK: Script = Script::new(&[include_str!("probe_keys.lua")]);

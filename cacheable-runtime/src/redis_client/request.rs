@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use super::error::RequestResult;
 use super::fetched::{Fetched, Read};
 use super::script::ScriptCall;
-use crate::base::time::CoarseInstant;
+use crate::base::CoarseInstant;
 
 /// A read of this many bytes can hold up others, so it is sent apart from them.
 const LARGE_REPLY: usize = 32 << 10;

@@ -11,10 +11,10 @@ use tokio::time::sleep;
 
 use super::connect_error::ConnectError;
 use super::connector::{Connection, Connector};
-use super::reply::parse;
+use super::error::parse;
 use super::sentinel_quorum::{PrimaryReport, SentinelQuorum};
 use super::topology::Topology;
-use crate::base::time::{CoarseInstant, Throttle};
+use crate::base::{CoarseInstant, Throttle};
 
 /// Bounds how long writes go to a deposed primary, once a sentinel in reach knows of the failover.
 const INTERVAL: Duration = Duration::from_millis(200);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use redis::ConnectionAddr;
 
-use crate::base::time::CoarseInstant;
+use crate::base::CoarseInstant;
 
 /// Sentinels tell each other their epochs every 2 s. One that a majority contradicts for this long is no member of
 /// their set: it is left over from an earlier one, whose epochs mean nothing here.

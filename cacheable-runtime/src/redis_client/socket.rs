@@ -11,7 +11,7 @@ use futures_util::future::select_ok;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::base::tasks::{Host, Place};
+use crate::base::{Host, Place};
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 

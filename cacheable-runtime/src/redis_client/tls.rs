@@ -15,7 +15,7 @@ use tokio_rustls::TlsConnector;
 
 use super::connect_error::{ConnectError, is_crowded};
 use super::socket::{Socket, Stream};
-use crate::base::error::Error;
+use crate::base::Error;
 use crate::base::tls::{client_config, parse_roots, system_roots, trusting_any};
 
 const NO_TLS: &str = "the server does not speak TLS on that port: use `redis://`, or its TLS port";

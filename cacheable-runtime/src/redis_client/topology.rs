@@ -10,13 +10,12 @@ use redis::{ConnectionAddr, FromRedisValue};
 use tokio::sync::{Notify, watch};
 
 use super::connect_error::ConnectError;
+use super::error::parse;
 use super::error::{RequestError, RequestResult};
 use super::network::{CLUSTER_SLOTS, Network};
 use super::node::{Node, State};
-use super::reply::parse;
 use super::request::{Answer, Operation, Priority};
-use crate::base::tasks::Tasks;
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, Tasks};
 
 /// What a Cluster gives as the host of a node whose endpoint it does not know.
 pub(super) const UNKNOWN_HOST: &str = "?";

@@ -11,13 +11,11 @@ use redis::ConnectionAddr;
 use tokio::time::sleep;
 
 use super::error::RequestError;
+use super::error::parse;
 use super::network::{Discovery, Network};
 use super::node::{Link, Node};
-use super::reply::parse;
 use super::request::Priority;
-use crate::base::random::token;
-use crate::base::tasks::Host;
-use crate::base::time::{CoarseInstant, Throttle};
+use crate::base::{CoarseInstant, Host, Throttle, token};
 
 /// Bounds how long a server that is silent, or that refuses writes, goes unnoticed.
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(500);

@@ -7,24 +7,21 @@ use std::time::Duration;
 use foldhash::fast::SeedableRandomState;
 use futures_util::FutureExt;
 
-use crate::base::tasks::Tasks;
+use crate::base::Tasks;
 use crate::config::{Config, Mode};
-use crate::control::callers::CallerLists;
-use crate::control::mode::Switch;
+use crate::control::{CallerLists, Switch};
 use crate::entry::EntrySpec;
 use crate::filter::{Filter, Filters};
-use crate::follow::status::FollowStatus;
-use crate::function::registry::{Function, Registry};
+use crate::follow::FollowStatus;
+use crate::function::{Function, Registry};
 use crate::invalidation::Invalidator;
 use crate::invalidation::recovery::Recovery;
-use crate::key::Key;
-use crate::key::namespace::{Namespace, qualify, qualify_name};
+use crate::key::{Key, Namespace, qualify, qualify_name};
 use crate::limiter::LoadLimiter;
 use crate::near::NearCache;
 use crate::observe::audit::Auditor;
 use crate::observe::hot_keys::HotKeys;
 use crate::observe::monitor::{Monitor, TrafficSampler};
-use crate::store::turns::Turns;
 use crate::store::{MemoryStore, Store};
 use crate::table::Table;
 
@@ -76,7 +73,6 @@ pub(crate) struct Components {
     pub auditor: Auditor,
     pub hot_keys: Arc<HotKeys>,
     pub callers: Arc<CallerLists>,
-    pub turns: Arc<Turns>,
     pub functions: Registry,
     pub sampler: TrafficSampler,
     pub tasks: Tasks,
@@ -119,7 +115,6 @@ impl Cache {
             ),
             hot_keys: Arc::new(HotKeys::new(config.hot_rate, store.clone(), tasks.clone())),
             callers: Arc::new(CallerLists::new(store.clone(), tasks.clone())),
-            turns: Arc::default(),
             functions: Registry::new(config.overrides.clone(), config.logs_keys),
             switch: Switch::new(&config),
             sampler: TrafficSampler::new(monitor),
@@ -133,6 +128,16 @@ impl Cache {
             tasks,
         };
         Self { inner: Arc::new(inner), namespace: None, is_shared: false }
+    }
+
+    /// Makes this process a candidate for following the database.
+    #[doc(hidden)]
+    #[cfg(any(feature = "postgres", feature = "simulation"))]
+    pub fn start_follower<S: crate::follow::source::ChangeSource>(&self, settings: Arc<S::Settings>) {
+        let Components { store, invalidator, following, config, tasks, .. } = &*self.inner;
+        let (store, invalidator, following) = (store.clone(), Arc::clone(invalidator), Arc::clone(following));
+        let beat_interval = (config.max_lag / 5).min(Duration::from_secs(1));
+        crate::follow::leader::Follower::<S> { settings, store, invalidator, following, beat_interval }.start(tasks);
     }
 
     /// The only way to a handle with a namespace.

@@ -7,13 +7,12 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 use tokio::task::futures::TaskLocalFuture;
 
-use crate::control::callers::Caller;
-use crate::follow::dependency::ReadsCheck;
-use crate::function::registry::Site;
-use crate::inputs::read_set::{Gap, Inputs, ReadSet};
+use crate::control::Caller;
+use crate::follow::ReadsCheck;
+use crate::function::Site;
+use crate::inputs::{Gap, Inputs, ReadSet};
 use crate::invalidation::Invalidation;
-use crate::key::Key;
-use crate::key::namespace::Namespace;
+use crate::key::{Key, Namespace};
 use crate::state::cache::{Cache, Components};
 use crate::state::plan::{Deferral, Purpose, Surroundings};
 
@@ -201,7 +200,7 @@ impl Context {
 
     /// The key and the tags are as the store knows them. The tags are needed only where something may be removed.
     #[inline]
-    pub fn surroundings<Tags: AsRef<[Key]>>(
+    pub fn surroundings<Tags: std::ops::Deref<Target = [Key]>>(
         &self,
         cache: &Components,
         key: &Key,
@@ -216,7 +215,7 @@ impl Context {
         if self.deferred.is_none() && self.body.is_none() {
             return Surroundings { imposed, ..Surroundings::default() };
         }
-        let will_be_removed = self.will_remove(cache, std::iter::once(key).chain(tags().as_ref()));
+        let will_be_removed = self.will_remove(cache, std::iter::once(key).chain(&*tags()));
         let deferral = if self.serves_hits && !will_be_removed { Deferral::TakesHit } else { Deferral::RunsBody };
         Surroundings {
             deferral: self.deferred.as_ref().map(|_| deferral),

@@ -5,3 +5,9 @@ pub(crate) mod context;
 pub(crate) mod plan;
 pub(crate) mod target;
 pub(crate) mod transaction;
+
+pub(crate) use self::cache::{Cache, Components, Parts};
+pub(crate) use self::context::{Body, Context, InvalidationsByCache, LoaderCall, Postponed};
+pub(crate) use self::plan::{Call, Plan, Purpose, Surroundings};
+pub(crate) use self::target::{INSTALLED, Target};
+pub(crate) use self::transaction::TransactionState;

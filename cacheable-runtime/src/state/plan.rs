@@ -2,8 +2,7 @@
 //!
 //! The rule: when the cache cannot know that an answer is right, the call runs its body.
 
-use crate::function::policy::Standing;
-use crate::function::reason::Reason;
+use crate::function::{Coverage, Reason};
 use crate::state::transaction::TransactionState;
 
 /// What a call does with its entry.
@@ -49,7 +48,7 @@ pub(crate) struct Call {
     pub is_on: bool,
     pub lacks_tenant: bool,
     pub transaction: TransactionState,
-    pub standing: Standing,
+    pub coverage: Coverage,
 }
 
 /// What the futures around a call mean for it.
@@ -104,7 +103,7 @@ impl Plan {
 
 #[inline(always)]
 fn reason_to_run_at_once(call: Call, around: Surroundings) -> Option<Reason> {
-    let has_reads = call.standing != Standing::Unneeded;
+    let has_reads = call.coverage != Coverage::Unneeded;
     Some(match (around.deferral, call.transaction) {
         _ if !call.is_wanted => Reason::Condition,
         _ if !call.has_key => Reason::BrokenKey,
@@ -125,7 +124,7 @@ fn reason_not_to_cache(call: Call) -> Option<Reason> {
         Some(Reason::Off)
     } else if call.lacks_tenant {
         Some(Reason::NoTenant)
-    } else if call.standing == Standing::Unfollowed {
+    } else if call.coverage == Coverage::Unfollowed {
         Some(Reason::Unfollowed)
     } else {
         None
@@ -147,9 +146,9 @@ mod tests {
             is_on: true,
             lacks_tenant: false,
             transaction: TransactionState::None,
-            standing: Standing::Unneeded,
+            coverage: Coverage::Unneeded,
         };
-        let followed = Call { standing: Standing::Current { connections: 0 }, ..call };
+        let followed = Call { coverage: Coverage::Current { connections: 0 }, ..call };
         let in_transaction = Call { transaction: TransactionState::Open, ..call };
         let no_tenant = Call { lacks_tenant: true, ..call };
         let plain = Surroundings::default();
@@ -174,7 +173,7 @@ mod tests {
             (call, Surroundings { is_inside_own_entry: true, ..plain }, Bare, Some(Reason::OwnEntry)),
             (call, inside_reads, Bare, Some(Reason::InsideReads)),
             (followed, inside_reads, Purpose::Call, None),
-            (Call { standing: Standing::Unfollowed, ..call }, plain, Uncached, Some(Reason::Unfollowed)),
+            (Call { coverage: Coverage::Unfollowed, ..call }, plain, Uncached, Some(Reason::Unfollowed)),
         ];
         for (row, (call, around, purpose, bypass)) in cases.into_iter().enumerate() {
             let plan = Plan::new(call, around);

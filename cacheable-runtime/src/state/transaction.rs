@@ -5,7 +5,6 @@
 
 use std::any::type_name;
 use std::marker::PhantomData;
-use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::Serialize;
@@ -61,7 +60,7 @@ impl<T: sqlx::Connection> Inspector<T, 3> {
 
 /// A pooled connection, a box or a guard.
 #[cfg(feature = "sqlx")]
-impl<T: Deref<Target: sqlx::Connection> + ?Sized> Inspector<T, 2> {
+impl<T: std::ops::Deref<Target: sqlx::Connection> + ?Sized> Inspector<T, 2> {
     state!(|holder| ask::<T>(|| sqlx::Connection::is_in_transaction(&**holder)), for T);
 }
 
@@ -90,19 +89,7 @@ impl<T: ?Sized> Inspector<T, 0> {
     state!(|_| by_name::<T>(), for T);
 }
 
-macro_rules! falls_back {
-    ($($from:literal => $to:literal),*) => {$(
-        impl<T: ?Sized> Deref for Inspector<T, $from> {
-            type Target = Inspector<T, $to>;
-
-            #[inline(always)]
-            fn deref(&self) -> &Self::Target {
-                &Inspector(PhantomData)
-            }
-        }
-    )*};
-}
-falls_back!(5 => 4, 4 => 3, 3 => 2, 2 => 1, 1 => 0);
+crate::base::falls_back!(Inspector: 5 => 4, 4 => 3, 3 => 2, 2 => 1, 1 => 0);
 
 /// The name comes first, since a user's own `Tx` may have sent a `BEGIN` that its driver has not counted.
 #[cfg(any(feature = "sqlx", feature = "diesel-async"))]

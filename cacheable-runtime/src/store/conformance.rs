@@ -10,13 +10,11 @@ use testkit::until;
 use super::redis::{Access, Location, Redis};
 use super::simulated::{Network, Process, Simulated};
 use super::*;
-use crate::base::tasks::Tasks;
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, Tasks};
 use crate::config::Config;
 use crate::entry::{Declared, EntrySpec, Loaded};
-use crate::function::policy::Policy;
-use crate::function::registry::{Registry, Site};
-use crate::inputs::read_set::{Dependencies, Inputs};
+use crate::function::{Policy, Registry, Site};
+use crate::inputs::{Dependencies, Inputs};
 use crate::key::{HiddenTag, Key};
 use crate::table::Table;
 use crate::value::{Codec, Comparison, Erased, Typed};
@@ -90,9 +88,9 @@ on_every_store!(config:
     a_lease_has_one_holder_and_outlasts_a_clear,
     a_hash_has_a_version_and_a_capacity,
     a_reload_goes_to_one_worker,
+    a_filter_in_doubt_lets_everything_through,
 );
 on_every_store!(with_lag: a_removal_and_a_put_leave_a_mark);
-#[cfg(feature = "postgres")]
 on_every_store!(config: the_head_of_the_record_is_read_and_written_alone);
 
 fn spec(key: &str, tags: &[&str]) -> EntrySpec {
@@ -221,7 +219,7 @@ async fn a_removed_tag_voids_its_entries_and_its_loads(one: &Store, other: &Stor
 
 /// What a nested call reports for these tags.
 async fn depending_on(store: &Store, tags: &[Key]) -> Inputs {
-    let cells = if let Store::Memory(memory) = store { memory.table.capture_tags(tags) } else { Default::default() };
+    let cells = if let Store::Memory(memory) = store { memory.table.tags.capture(tags) } else { Default::default() };
     let tags = tags.iter().cloned().zip(store.take_tokens(tags).await.unwrap().tokens).collect();
     Inputs { dependencies: Some(Arc::new(Dependencies { tags, followed: Vec::new(), cells })), ..Inputs::default() }
 }
@@ -409,33 +407,32 @@ async fn a_removal_and_a_put_leave_a_mark(one: &Store, other: &Store) {
 
 async fn a_lease_has_one_holder_and_outlasts_a_clear(one: &Store, other: &Store) {
     let key = Key::verbatim("job");
-    let LockAttempt::Granted(mut first) = one.try_lease(&key, false).await.unwrap() else { panic!("it was held") };
+    let mut first = one.try_lease(&key).await.unwrap().unwrap();
     one.remove(&key, Removal::Evict).await.unwrap();
     one.clear(&one.slots()).await;
-    // A store in memory has no other process.
-    assert_eq!(matches!(other.try_lease(&key, false).await.unwrap(), LockAttempt::Held(_)), one.is_shared());
+    assert!(other.try_lease(&key).await.unwrap().is_err());
     first.release().await.unwrap();
-    let LockAttempt::Granted(second) = other.try_lease(&key, false).await.unwrap() else { panic!("it is still held") };
-    assert!(second.number > first.number);
+    let number = first.number;
+    drop(first);
+    assert!(other.lease(&key).await.unwrap().number > number);
 }
 
-// A simulated process keeps what follows to itself, so these use one.
-
 async fn a_hash_has_a_version_and_a_capacity(store: &Store, _: &Store) {
-    let hash = TtlHash::Reports;
+    let hash = SharedMap::Reports;
     let write = async |name: usize| {
         store.write_field(hash, Field { name: name.to_string(), ttl: HOUR, text: "text".to_owned() }).await.unwrap()
     };
     assert_eq!(write(0).await, Some(false));
-    let (version, fields) = store.read_hash(hash, "").await.unwrap().unwrap();
-    assert!(fields.len() == 1 && store.read_hash(hash, &version).await.unwrap().is_none());
+    let (version, fields) = store.read_map(hash, "").await.unwrap().unwrap();
+    assert!(fields.len() == 1 && store.read_map(hash, &version).await.unwrap().is_none());
     for name in 1..hash.capacity() {
         write(name).await;
     }
     assert_eq!([write(hash.capacity()).await, write(0).await], [None, Some(true)]);
-    assert_eq!(store.read_hash(hash, &version).await.unwrap().unwrap().1.len(), hash.capacity());
+    assert_eq!(store.read_map(hash, &version).await.unwrap().unwrap().1.len(), hash.capacity());
 }
 
+/// A simulated process keeps its queues to itself.
 async fn a_reload_goes_to_one_worker(store: &Store, _: &Store) {
     store.post_reload("queue", b"7").await.unwrap();
     let taken = store.take_reloads("queue", 9, HOUR).await.unwrap();
@@ -443,13 +440,25 @@ async fn a_reload_goes_to_one_worker(store: &Store, _: &Store) {
     assert!(store.take_reloads("queue", 9, HOUR).await.unwrap().is_empty());
 }
 
-#[cfg(feature = "postgres")]
+async fn a_filter_in_doubt_lets_everything_through(store: &Store, _: &Store) {
+    let filter = FilterRef { name: "ids", layout: Layout::Bitmap, max_age: HOUR };
+    let contains = async |code| store.filter_contains(filter, code).await.unwrap();
+    assert!(contains(2).await);
+    let members =
+        async { store.change_filter(filter, 1, Membership::Add).await.map(|()| Members::new()).map_err(Into::into) };
+    store.rebuild_filter(filter, members).await.unwrap();
+    assert!(contains(1).await && !contains(2).await, "an id that is added during a rebuild stays");
+    store.reset_filter(filter).await.unwrap();
+    assert!(contains(2).await);
+}
+
 async fn the_head_of_the_record_is_read_and_written_alone(store: &Store, _: &Store) {
     let answers = "a".repeat(RecordCopy::VERSION_BYTES);
     let head = |version: u64| format!("{version:016}{answers:<0$}", RecordCopy::HEAD_BYTES - RecordCopy::VERSION_BYTES);
     for bytes in [head(1) + "answers", head(2)] {
         let copies = store.read_record(RecordPart::Head).await.unwrap();
-        store.replace_record(vec![(&copies[0], bytes.into_bytes())]).await.unwrap().unwrap();
+        let replace = |bytes: &str| store.replace_record(copies.iter().map(|copy| (copy, bytes.into())).collect());
+        assert!(replace(&bytes).await.unwrap().is_some() && replace(&head(9)).await.unwrap().is_none());
     }
     for (known, expected) in [(&*answers, head(2)), ("other", head(2) + "answers")] {
         assert_eq!(store.read_record(RecordPart::Changes(known)).await.unwrap()[0].bytes, expected.as_bytes());

@@ -1,28 +1,23 @@
 //! The part of a store through which processes work together.
 //!
-//! 1. **A lease has one holder among processes,** whose number is higher than the last one's. No removal or clear touches it.
-//! 2. **A hash gets a new version with each new field,** and refuses one past its capacity.
+//! 1. **A lease has one holder,** whose number is higher than the last one's. No removal or clear touches it.
+//! 2. **A shared map gets a new version with each new field,** and refuses one past its capacity.
 //! 3. **A reload goes to one worker at a time.**
 //! 4. **A write of the record's head keeps its answers.**
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{OptionFuture, try_join_all};
 use tokio::sync::Notify;
 
+use super::lease::{Turn, Turns};
 use super::{
-    Field, Lease, Lock, LockAttempt, LockRequest, QueuedReload, RecordCopy, RecordPart, Store, StoreError, StoreResult,
-    TtlHash, dispatch, dispatch_unsimulated, remote,
+    Field, Lease, Lock, QueuedReload, RecordCopy, RecordPart, SharedMap, Store, StoreError, StoreResult, dispatch,
+    dispatch_unsimulated, remote,
 };
 use crate::config::Mode;
 use crate::key::Key;
-
-/// The answer to a request to do a job that one process does for all.
-pub(crate) enum Job {
-    Leader(Lease),
-    AskAgainIn(Duration),
-}
 
 /// Work and facts that processes share.
 impl Store {
@@ -35,23 +30,40 @@ impl Store {
         dispatch!(self, store => store.set_fleet_mode(mode).await, memory => Ok(()))
     }
 
-    /// Tries for a lease. It knows nothing of holders in this process, so in memory it is always granted.
-    pub async fn try_lease(&self, key: &Key, will_wait: bool) -> StoreResult<LockAttempt<Lease, Infallible>> {
-        let request = LockRequest::Lease { will_wait };
-        match self {
-            Self::Redis(store) => remote::lease(store, key, request, Lock::Redis).await,
-            Self::Memory(_) => Ok(LockAttempt::Granted(Lease::unshared())),
-            #[cfg(any(test, feature = "simulation"))]
-            Self::Simulated(store) => remote::lease(store, key, request, Lock::Simulated).await,
+    /// Waits for a lease.
+    pub async fn lease(&self, key: &Key) -> StoreResult<Lease> {
+        let (mut turn, waiter) = (self.turns().of(key).lock_owned().await, self.waiter(key));
+        loop {
+            let left;
+            (turn, left) = match self.ask_for_lease(key, (true, turn)).await? {
+                Ok(lease) => return Ok(lease),
+                Err(refusal) => refusal,
+            };
+            OptionFuture::from(waiter.as_ref().map(|waiter| waiter.wait(left))).await;
         }
     }
 
-    /// No user's lock has such a name, since `%` is escaped there.
-    pub async fn try_lead(&self, job: &str) -> StoreResult<Job> {
-        match self.try_lease(&Key::verbatim(&format!("%job:{job}")), false).await? {
-            LockAttempt::Granted(lease) => Ok(Job::Leader(lease)),
-            LockAttempt::CoolingDown(left) => Ok(Job::AskAgainIn(left + Duration::from_millis(1))),
-            LockAttempt::Held(_) => Err(StoreError::Contended),
+    /// Gives the lease, or else the time until it lapses. That is not known if it is held in this process.
+    pub async fn try_lease(&self, key: &Key) -> StoreResult<Result<Lease, Duration>> {
+        let Ok(turn) = self.turns().of(key).try_lock_owned() else { return Ok(Err(Duration::MAX)) };
+        Ok(self.ask_for_lease(key, (false, turn)).await?.map_err(|(_, left)| left))
+    }
+
+    /// For a job that one process does for all. No user's lock has such a name, since `%` is escaped there.
+    pub async fn try_lead(&self, job: &str) -> StoreResult<Result<Lease, Duration>> {
+        self.try_lease(&Key::verbatim(&format!("%job:{job}"))).await
+    }
+
+    fn turns(&self) -> &Turns {
+        dispatch!(self, store => &store.waiters.turns, memory => &store.turns)
+    }
+
+    async fn ask_for_lease(&self, key: &Key, request: (bool, Turn)) -> StoreResult<Result<Lease, (Turn, Duration)>> {
+        match self {
+            Self::Redis(store) => remote::lease(store, key, request, Lock::Redis).await,
+            Self::Memory(_) => Ok(Ok(Lease::unshared(request.1))),
+            #[cfg(any(test, feature = "simulation"))]
+            Self::Simulated(store) => remote::lease(store, key, request, Lock::Simulated).await,
         }
     }
 
@@ -78,16 +90,15 @@ impl Store {
         dispatch_unsimulated!(self, store => store.queue_signals.of(queue), memory => store.queue_signals.of(queue))
     }
 
-    /// The hash's version and its fields, or `None` if the version is still `known`.
-    pub async fn read_hash(&self, hash: TtlHash, known: &str) -> StoreResult<Option<(String, Vec<Field>)>> {
-        dispatch_unsimulated!(self, store => store.read_hash(hash, known).await,
-            memory => Ok(store.hashes[hash as usize].read(known)))
+    /// The map's version and its fields, or `None` if the version is still `known`.
+    pub async fn read_map(&self, map: SharedMap, known: &str) -> StoreResult<Option<(String, Vec<Field>)>> {
+        dispatch!(self, store => store.read_map(map, known).await, memory => Ok(store.maps.lock()[map as usize].read(known)))
     }
 
-    /// Gives whether the field existed, or `None` if the hash is full.
-    pub async fn write_field(&self, hash: TtlHash, field: Field) -> StoreResult<Option<bool>> {
-        dispatch_unsimulated!(self, store => store.write_field(hash, &field).await,
-            memory => Ok(store.hashes[hash as usize].write(field, hash.capacity())))
+    /// Gives whether the field existed, or `None` if the map is full.
+    pub async fn write_field(&self, map: SharedMap, field: Field) -> StoreResult<Option<bool>> {
+        dispatch!(self, store => store.write_field(map, field).await,
+            memory => Ok(store.maps.lock()[map as usize].write(field, map.capacity())))
     }
 }
 
@@ -95,13 +106,39 @@ impl Store {
 impl Store {
     /// One for each primary.
     pub async fn read_record(&self, part: RecordPart<'_>) -> StoreResult<Vec<RecordCopy>> {
-        dispatch_unsimulated!(self, store => store.read_record(part).await, memory => Ok(vec![store.record_copy(part)]))
+        let reads: Vec<_> = self.record_places().into_iter().map(|place| self.exchange(place, part, None)).collect();
+        if reads.is_empty() { Err(StoreError::Unavailable) } else { try_join_all(reads).await }
     }
 
     /// `None` if any of the copies is no longer as it was read, or the primaries have changed.
-    #[cfg(feature = "postgres")]
     pub async fn replace_record(&self, changes: Vec<(&RecordCopy, Vec<u8>)>) -> StoreResult<Option<Vec<RecordCopy>>> {
-        dispatch_unsimulated!(self, store => store.replace_record(changes).await,
-            memory => Ok(Some(changes.into_iter().map(|(_, new)| store.replace_record(new)).collect())))
+        if !changes.iter().map(|(old, _)| &old.place).eq(&self.record_places()) {
+            return Ok(None);
+        }
+        let swaps = changes
+            .iter()
+            .map(|(old, new)| self.exchange(old.place.clone(), RecordPart::Head, Some((old.version(), new))));
+        let copies = try_join_all(swaps.collect::<Vec<_>>()).await?;
+        let mut pairs = copies.iter().zip(&changes);
+        Ok(pairs.all(|(copy, (_, new))| new.get(..RecordCopy::HEAD_BYTES) == Some(&copy.bytes)).then_some(copies))
+    }
+
+    fn record_places(&self) -> Vec<String> {
+        if self.is_shared() {
+            self.primaries().into_iter().map(|primary| primary.place).collect()
+        } else {
+            vec![String::new()]
+        }
+    }
+
+    async fn exchange(
+        &self,
+        place: String,
+        part: RecordPart<'_>,
+        change: Option<(&[u8], &[u8])>,
+    ) -> StoreResult<RecordCopy> {
+        let (bytes, now) = dispatch!(self, store => store.exchange_record(&place, part, change).await?,
+            memory => store.exchange_record(part, change));
+        Ok(RecordCopy { place, bytes, now })
     }
 }

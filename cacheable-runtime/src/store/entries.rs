@@ -19,9 +19,9 @@ use super::{
     TagState, TtlChange, Waiter, Writer, dispatch, marks, remote,
 };
 use crate::entry::{EntrySpec, Loaded};
-use crate::function::reason::Reason;
+use crate::function::Reason;
 use crate::key::{HiddenTag, Key};
-use crate::redis_client::pipelined::{pipelined, together};
+use crate::redis_client::{pipelined, together};
 
 /// The key under which a clear leaves its mark.
 pub(super) fn everything() -> Key {

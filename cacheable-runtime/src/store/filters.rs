@@ -1,7 +1,7 @@
 //! The part of a store that keeps filters. Whenever one is in doubt, the member may exist.
 
 use super::{FilterRef, FilterStatus, Members, Membership, Store, StoreResult, dispatch_unsimulated};
-use crate::base::error::Error;
+use crate::base::Error;
 
 impl Store {
     pub async fn filter_contains(&self, filter: FilterRef<'_>, code: u64) -> StoreResult<bool> {

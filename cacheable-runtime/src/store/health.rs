@@ -29,7 +29,7 @@ impl Store {
 
     /// Waits until the listener has heard of every invalidation so far, or has been told that it missed some. False if that
     /// does not happen in time.
-    pub async fn hear_all(&self, limit: Duration) -> bool {
+    pub async fn wait_for_invalidations(&self, limit: Duration) -> bool {
         // A heartbeat passes through only one of the shards.
         if self.as_redis().is_some_and(Redis::hides_shards) {
             return false;

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::types::Listener;
 use super::waiters::Waiters;
-use crate::base::time::{Clock, CoarseInstant};
+use crate::base::{Clock, CoarseInstant};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// How long local copies may be served after a heartbeat that has come back, counted from when it was sent.
@@ -24,7 +24,7 @@ pub(super) trait Subscription {
     type Error;
 
     /// Gets ready to hear from every primary in reach.
-    async fn cover_primaries(&self) -> Result<Coverage, Self::Error>;
+    async fn cover_primaries(&self) -> Result<Continuity, Self::Error>;
 
     /// Ends once every message that those primaries had published before the call has been passed on.
     async fn heartbeat(&self) -> Result<(), Self::Error>;
@@ -34,7 +34,7 @@ pub(super) trait Subscription {
 }
 
 #[derive(PartialEq)]
-pub(super) enum Coverage {
+pub(super) enum Continuity {
     Unbroken,
     /// A primary's messages may have been missed until now.
     New,
@@ -84,7 +84,7 @@ impl Heartbeat {
                 let coverage = subscription.cover_primaries().await.map_err(Lost::Failed)?;
                 let sent_at = self.clock.now();
                 timeout(TTL, subscription.heartbeat()).await.map_err(|_| Lost::NoHeartbeat)?.map_err(Lost::Failed)?;
-                if coverage == Coverage::New {
+                if coverage == Continuity::New {
                     listener()?.cleared();
                 }
                 listener()?.coherent_until(sent_at + TTL - CoarseInstant::LAG);

@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::lease::Certainty;
-use super::types::{LockRequest, Part, StoreResult};
-use crate::base::time::{Clock, CoarseInstant};
+use super::types::{LockRequest, Part, Reply, StoreResult};
+use crate::base::{Clock, CoarseInstant, Tasks};
 use crate::config::Config;
 use crate::key::Key;
 
@@ -17,6 +17,7 @@ pub(crate) struct HeldLocks {
     clock: Clock,
     pub lease: Duration,
     max_hold: Duration,
+    tasks: Tasks,
 }
 
 /// Each lock has its own, so that renewals are spread out as the locks were, and a quick load needs none.
@@ -49,8 +50,8 @@ impl Renewal {
 }
 
 impl HeldLocks {
-    pub fn new(config: &Config) -> Self {
-        Self { by_token: Mutex::default(), clock: config.clock, lease: config.lease, max_hold: config.max_hold }
+    pub fn new(config: &Config, tasks: Tasks) -> Self {
+        Self { by_token: Mutex::default(), clock: config.clock, lease: config.lease, max_hold: config.max_hold, tasks }
     }
 
     /// How often the watchdog looks for locks that are due.
@@ -81,6 +82,11 @@ impl HeldLocks {
 
     pub(super) fn remove(&self, token: &str) {
         self.by_token.lock().remove(token);
+    }
+
+    /// Has a shutdown wait for a release.
+    pub(super) fn finish(&self, release: impl Reply<()> + 'static) {
+        self.tasks.spawn_drained(async { drop(release.await) });
     }
 
     pub(super) fn take_due(&self) -> Vec<Renewal> {

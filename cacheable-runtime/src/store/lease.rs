@@ -1,15 +1,17 @@
 //! A lock that guards no entry: that of `Cache::lock`, of a schedule or of a filter's rebuild.
 
 use std::future::pending;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, SetOnce};
 use tokio::time::timeout;
 
 use super::{Lock, StoreResult};
-use crate::base::time::{Clock, CoarseInstant};
+use crate::base::{Clock, CoarseInstant, sweep};
+use crate::key::Key;
 
 /// Dropping it frees the lock.
 pub(crate) struct Lease {
@@ -17,6 +19,24 @@ pub(crate) struct Lease {
     pub number: u64,
     /// `None` in a store that no other process shares, where it cannot be lost.
     pub(super) shared: Option<(Box<Lock>, Arc<Certainty>)>,
+    /// Dropped last, so that the store hears of the release before the next task in this process asks it.
+    pub(super) _turn: Turn,
+}
+
+pub(super) type Turn = OwnedMutexGuard<()>;
+
+/// The queue, in this process, for each lease. Only its head asks the store.
+#[derive(Default)]
+pub(super) struct Turns(Mutex<HashMap<Key, Weak<AsyncMutex<()>>>>);
+
+impl Turns {
+    pub fn of(&self, key: &Key) -> Arc<AsyncMutex<()>> {
+        let mut queues = self.0.lock();
+        sweep(&mut queues, |queue| queue.strong_count() > 0);
+        let queue = queues.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        queues.insert(key.clone(), Arc::downgrade(&queue));
+        queue
+    }
 }
 
 /// Until when no other process can have the lock. Once that time has passed, no late renewal brings it back.
@@ -30,12 +50,12 @@ pub(super) struct Certainty {
 
 impl Lease {
     /// Its number comes from the wall clock, so that it also rises across restarts.
-    pub(super) fn unshared() -> Self {
+    pub(super) fn unshared(turn: Turn) -> Self {
         static LAST: Mutex<u64> = Mutex::new(0);
         let micros = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
         let mut last = LAST.lock();
         *last = micros.max(*last + 1);
-        Self { number: *last, shared: None }
+        Self { number: *last, shared: None, _turn: turn }
     }
 
     /// Ends once the holder can no longer be sure.

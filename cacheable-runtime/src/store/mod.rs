@@ -21,14 +21,12 @@ mod remote;
 #[cfg(any(test, feature = "simulation"))]
 #[cfg_attr(not(feature = "simulation"), allow(dead_code))]
 pub mod simulated;
-pub(crate) mod turns;
 mod types;
 mod waiters;
 
 use std::sync::Arc;
 
 pub(crate) use self::check_in::{CheckIn, CheckInPurpose, Primary, Receipt, Trust};
-pub(crate) use self::coordination::Job;
 pub use self::filter_layout::FilterStatus;
 pub(crate) use self::filter_layout::{Layout, Members};
 pub(crate) use self::heartbeat::TTL as HEARTBEAT_TTL;
@@ -39,8 +37,8 @@ use self::redis::Redis;
 use self::simulated::Simulated;
 pub(crate) use self::types::{
     Clearing, EntryId, Field, FilterRef, Flaw, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
-    QueuedReload, RecordCopy, RecordPart, Removal, Saved, Seen, StoreError, StoreResult, TTL_UNDER_HOLD, TagState,
-    TtlChange, TtlHash, Writer,
+    QueuedReload, RecordCopy, RecordPart, Removal, Reply, Saved, Seen, SharedMap, StoreError, StoreResult,
+    TTL_UNDER_HOLD, TagState, TtlChange, Writer,
 };
 pub(crate) use self::waiters::Waiter;
 pub(crate) use crate::redis_client::pipelined::pipelined;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::key::namespace::Namespace;
+use crate::key::Namespace;
 
 const MARK: &[u8] = b"%in ";
 

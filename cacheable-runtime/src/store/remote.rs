@@ -4,7 +4,6 @@
 //! A lock is a random fencing token under the key. A tag is a random token too, which its entries carry in their headers.
 
 use std::borrow::Cow;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,36 +11,30 @@ use futures_util::FutureExt;
 use futures_util::future::Either;
 
 use super::held_locks::HeldLocks;
-use super::lease::{Certainty, Lease};
+use super::lease::{Certainty, Lease, Turn};
 use super::types::{
-    EntryId, Flaw, Found, LockAttempt, LockRequest, Part, Saved, Seen, StoreError, StoreResult, TagState, Writer,
+    EntryId, Flaw, Found, LockAttempt, LockRequest, Part, Reply, Saved, Seen, StoreError, StoreResult, TagState, Writer,
 };
-use crate::base::random::token;
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, token};
 use crate::entry::{EntrySpec, Loaded};
 use crate::format::{DependencyList, Format, Header, TagTokens};
-use crate::function::policy::{Policy, Ttls};
-use crate::key::Key;
-use crate::key::row_tag::is_row_tag;
-use crate::redis_client::fetched::{Fetched, Read};
-use crate::redis_client::pipelined::together;
+use crate::function::{Policy, Ttls};
+use crate::key::{Key, is_row_tag};
+use crate::redis_client::{Fetched, Read, together};
 
 /// A server adds this to the token of a lock or a tag that is on hold.
 pub(super) const ON_HOLD: u8 = b'!';
 /// For entries that never expire. Nobody removes a row's tag once the follower has replaced its token.
 const LONGEST_ROW_TAG: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// The token, or the bytes of the entry that is in the way.
+pub(super) type Grant = LockAttempt<String, Vec<u8>>;
+
 /// A server's commands. In Redis each but `get` is a Lua script of the same name. Those whose futures borrow nothing are
 /// queued by the call, and not by the first poll.
 pub(crate) trait Server: Send + Sync + 'static {
     /// Reads the key and the tags at the same moment. A sharded server can be given no tags.
-    fn get(
-        &self,
-        key: &Key,
-        part: Part,
-        tags: &[Key],
-        expected_bytes: usize,
-    ) -> impl Future<Output = StoreResult<Read>> + Send + use<Self>;
+    fn get(&self, key: &Key, part: Part, tags: &[Key], expected_bytes: usize) -> impl Reply<Read> + use<Self>;
 
     /// Grants a token that starts with `name`. The server adds the rest, so a request that runs twice cannot bring back
     /// a token that an eviction has revoked.
@@ -51,7 +44,7 @@ pub(crate) trait Server: Send + Sync + 'static {
         name: &str,
         request: LockRequest<'_>,
         expected_bytes: usize,
-    ) -> impl Future<Output = StoreResult<LockAttempt<String, Vec<u8>>>> + Send + use<Self>;
+    ) -> impl Reply<Grant> + use<Self>;
 
     /// With no entry, it removes the old one. True if the token held the lock.
     fn store(
@@ -60,13 +53,10 @@ pub(crate) trait Server: Send + Sync + 'static {
         token: &str,
         entry: Option<(&[u8], Ttls)>,
         writer: Writer,
-    ) -> impl Future<Output = StoreResult<bool>> + Send + use<Self>;
+    ) -> impl Reply<bool> + use<Self>;
 
     /// Frees a lock whose token starts with `token`. If this fails, the lease ends the lock.
-    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration);
-
-    /// The same with no cooldown, and with the server's answer.
-    fn free(&self, key: &Key, part: Part, token: &str) -> impl Future<Output = StoreResult<()>> + Send;
+    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) -> impl Reply<()> + use<Self>;
 
     /// Gives a tag's token, and makes it last at least `ttl`. A missing tag is created only if a token is `offered`.
     /// `parts` are the token's and the hold's.
@@ -76,10 +66,10 @@ pub(crate) trait Server: Send + Sync + 'static {
         parts: (Part, Part),
         ttl: Duration,
         offered: Option<String>,
-    ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<Self>;
+    ) -> impl Reply<Option<Vec<u8>>> + use<Self>;
 
     /// Removes the entry if it has this write id.
-    fn discard(&self, key: &Key, write_id: u64) -> impl Future<Output = StoreResult<bool>> + Send;
+    fn discard(&self, key: &Key, write_id: u64) -> impl Reply<bool>;
 
     /// When the clock of the key's server reaches `millis`, or a little before.
     fn local_time_of(&self, key: &Key, millis: u64) -> CoarseInstant;
@@ -111,7 +101,7 @@ fn read<'a>(
     part: Part,
     tags: &'a [Key],
     expected_bytes: usize,
-) -> impl Future<Output = StoreResult<Read>> {
+) -> impl Reply<Read> {
     if tags.is_empty() || !server.is_sharded() {
         return Either::Left(server.get(key, part, tags, expected_bytes));
     }
@@ -288,7 +278,7 @@ fn lock_key<S: Server>(
     key: &Key,
     request: LockRequest<'_>,
     expected_bytes: usize,
-) -> impl Future<Output = StoreResult<LockAttempt<Lock<S>, Vec<u8>>>> + use<S> {
+) -> impl Reply<LockAttempt<Lock<S>, Vec<u8>>> + use<S> {
     // Made first, so that a lock is freed too if the call is dropped or times out before the reply.
     let schedule = server.held_locks().schedule(request);
     let mut lock = Lock {
@@ -315,26 +305,22 @@ fn lock_key<S: Server>(
     })
 }
 
-/// `erase` is the store's case of the lock.
+/// `erase` is the store's case of the lock. Without the lease, it gives the turn back, with the time until that lapses.
 pub(super) async fn lease<S: Server>(
     server: &Arc<S>,
     key: &Key,
-    request: LockRequest<'_>,
+    (will_wait, turn): (bool, Turn),
     erase: fn(Lock<S>) -> super::Lock,
-) -> StoreResult<LockAttempt<Lease, Infallible>> {
-    Ok(match lock_key(server, key, request, 0).await? {
+) -> StoreResult<Result<Lease, (Turn, Duration)>> {
+    match lock_key(server, key, LockRequest::Lease { will_wait }, 0).await? {
         LockAttempt::Granted(mut lock) => {
             let certainty = lock.certainty.take().filter(|certainty| certainty.time_left().is_some());
-            let certainty = certainty.ok_or(StoreError::TimedOut)?;
-            LockAttempt::Granted(Lease {
-                number: number_in(&lock.token),
-                shared: Some((erase(lock).into(), certainty)),
-            })
+            let (number, certainty) = (number_in(&lock.token), certainty.ok_or(StoreError::TimedOut)?);
+            Ok(Ok(Lease { number, shared: Some((erase(lock).into(), certainty)), _turn: turn }))
         }
-        LockAttempt::Held(left) => LockAttempt::Held(left),
-        LockAttempt::CoolingDown(left) => LockAttempt::CoolingDown(left),
-        LockAttempt::Found(_) => return Err(StoreError::BadReply),
-    })
+        LockAttempt::Held(left) | LockAttempt::CoolingDown(left) => Ok(Err((turn, left + Duration::from_millis(1)))),
+        LockAttempt::Found(_) => Err(StoreError::BadReply),
+    }
 }
 
 /// The server's half of a token.
@@ -343,7 +329,7 @@ pub(super) fn number_in(token: &str) -> u64 {
 }
 
 /// Gives each tag a token that lasts as long as a load may.
-pub(super) fn take_tokens<S: Server>(server: &S, tags: &[Key]) -> impl Future<Output = StoreResult<TagState>> + use<S> {
+pub(super) fn take_tokens<S: Server>(server: &S, tags: &[Key]) -> impl Reply<TagState> + use<S> {
     let state = extend_tags(server, &mut tags.iter(), server.held_locks().longest_life(), || Some(token()));
     state.map(|state| {
         state.and_then(|state| if state.tokens.contains(&0) { Err(StoreError::BadReply) } else { Ok(state) })
@@ -356,7 +342,7 @@ pub(super) fn extend_tags<S: Server>(
     tags: &mut dyn Iterator<Item = &Key>,
     ttl: Duration,
     offer: fn() -> Option<String>,
-) -> impl Future<Output = StoreResult<TagState>> + use<S> {
+) -> impl Reply<TagState> + use<S> {
     let extend = |(hidden, subject): (_, Cow<'_, Key>)| {
         let ttl = if ttl >= Policy::NEVER && is_row_tag(&subject) { LONGEST_ROW_TAG } else { ttl };
         server.tag(&subject, Part::of_tag(hidden), ttl, offer())
@@ -390,7 +376,7 @@ pub(super) async fn remove_if_current(server: &impl Server, spec: &EntrySpec, id
 
 pub(super) fn release_all(server: &impl Server) {
     for (token, key, part) in server.held_locks().take_all() {
-        server.release(&key, part, &token, Duration::ZERO);
+        server.held_locks().finish(server.release(&key, part, &token, Duration::ZERO));
     }
 }
 
@@ -443,7 +429,7 @@ impl<S: Server> Lock<S> {
 
     /// The token stays until the server has answered, so that a drop tries again after an error or a cancellation.
     pub async fn free(&mut self) -> StoreResult<()> {
-        self.server.free(&self.key, self.part, &self.token).await?;
+        self.server.release(&self.key, self.part, &self.token, Duration::ZERO).await?;
         self.server.held_locks().remove(&std::mem::take(&mut self.token));
         Ok(())
     }
@@ -456,7 +442,7 @@ impl<S: Server> Lock<S> {
         let token = std::mem::take(&mut self.token);
         if !token.is_empty() {
             self.server.held_locks().remove(&token);
-            self.server.release(&self.key, self.part, &token, cooldown);
+            self.server.held_locks().finish(self.server.release(&self.key, self.part, &token, cooldown));
         }
     }
 }

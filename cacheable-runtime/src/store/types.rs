@@ -6,16 +6,20 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::filter_layout::Layout;
-use crate::base::error::{BoxError, Error, ErrorKind};
-use crate::base::time::CoarseInstant;
+use crate::base::{BoxError, CoarseInstant, Error, ErrorKind};
 use crate::format::{FIXED_BYTES, TagTokens};
-use crate::function::policy::Ttls;
-use crate::inputs::read_set::Dependencies;
+use crate::function::Ttls;
+use crate::inputs::Dependencies;
 use crate::key::{HiddenTag, Key};
 use crate::redis_client::{Refusal, RequestError};
 use crate::value::Stored;
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
+
+/// The answer to a request that has been queued.
+pub(crate) trait Reply<T>: Future<Output = StoreResult<T>> + Send {}
+
+impl<T, F: Future<Output = StoreResult<T>> + Send> Reply<T> for F {}
 
 /// Why a store gave no answer.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -56,7 +60,7 @@ impl From<RequestError> for StoreError {
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
-        Self::new(ErrorKind::Unavailable, error)
+        Self::of_cause(ErrorKind::Unavailable, error)
     }
 }
 
@@ -175,11 +179,6 @@ impl EntryId {
         header[..len].copy_from_slice(&stored[..len]);
         Self { write_id, header, header_len: len as u8, needs_recheck: false, dependencies: None }
     }
-
-    /// The start of the stored bytes, which need not be an entry at all.
-    pub(super) fn header(&self) -> &[u8] {
-        &self.header[..usize::from(self.header_len)]
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -198,7 +197,24 @@ pub(crate) enum LockRequest<'a> {
     Lease { will_wait: bool },
 }
 
-impl LockRequest<'_> {
+impl<'a> LockRequest<'a> {
+    /// The start of the stored bytes that the caller has rejected, which need not be an entry at all.
+    pub(super) fn rejected(self) -> Option<&'a [u8]> {
+        let Self::Load { rejected: Some(id), .. } = self else { return None };
+        (!id.needs_recheck).then_some(&id.header[..usize::from(id.header_len)])
+    }
+
+    /// As `lock.lua` and `obstacle.lua` take them.
+    pub(super) fn flags(self) -> &'static str {
+        match self {
+            Self::Load { will_wait, respects_cooldown, .. } => {
+                [["l", "lr"], ["lw", "lwr"]][usize::from(will_wait)][usize::from(respects_cooldown)]
+            }
+            Self::Put => "s",
+            Self::Lease { will_wait } => ["r", "wr"][usize::from(will_wait)],
+        }
+    }
+
     pub(super) fn part(self) -> Part {
         if matches!(self, Self::Lease { .. }) { Part::Lease } else { Part::Lock }
     }
@@ -383,7 +399,7 @@ pub(super) const QUEUE_CAPACITY: usize = 10_000;
 
 /// A small map that all processes share, with a TTL on each field.
 #[derive(Clone, Copy)]
-pub(crate) enum TtlHash {
+pub(crate) enum SharedMap {
     /// The block and allow lists.
     Callers,
     /// Each process's report for `top`.
@@ -392,7 +408,7 @@ pub(crate) enum TtlHash {
     Dependencies,
 }
 
-impl TtlHash {
+impl SharedMap {
     pub const fn capacity(self) -> usize {
         match self {
             Self::Callers => 10_000,
@@ -425,7 +441,6 @@ pub(crate) struct Field {
 /// How much of the follower's record to read.
 #[derive(Clone, Copy)]
 pub(crate) enum RecordPart<'a> {
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     Head,
     /// All of it, unless its answers have this version.
     Changes(&'a str),
@@ -434,7 +449,6 @@ pub(crate) enum RecordPart<'a> {
 /// The follower's record as one primary has it.
 pub(crate) struct RecordCopy {
     /// A hash tag that leads to that primary.
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub place: String,
     /// They start with a version, which is new in each write.
     pub bytes: Vec<u8>,

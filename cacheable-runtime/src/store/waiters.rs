@@ -10,6 +10,7 @@ use tokio::sync::{Notify, SetOnce};
 use tokio::time::timeout;
 
 use super::heartbeat::HeartbeatRequests;
+use super::lease::Turns;
 use crate::key::Key;
 
 #[derive(Default)]
@@ -20,6 +21,7 @@ pub(super) struct Waiters {
     /// Set when the first attempt to subscribe has ended.
     pub has_tried_subscribing: SetOnce<()>,
     pub heartbeats: HeartbeatRequests,
+    pub turns: Turns,
 }
 
 /// Hears that a key's lock was freed.

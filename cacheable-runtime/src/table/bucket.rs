@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::compact_key::{CompactKey, Hashed};
 use super::s3fifo::QueuePosition;
 use super::{Entry, EntryType, TypeStamp};
-use crate::base::time::CoarseInstant;
+use crate::base::CoarseInstant;
 use crate::value::Erased;
 
 const MAX_USES: u8 = 3;

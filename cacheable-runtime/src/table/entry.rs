@@ -8,10 +8,9 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::base::time::CoarseInstant;
-use crate::function::instance::Instance;
-use crate::inputs::read_set::Dependencies;
-use crate::inputs::tags::TagCells;
+use crate::base::CoarseInstant;
+use crate::function::Instance;
+use crate::inputs::{Dependencies, TagCells};
 use crate::key::Key;
 use crate::value::{Erased, Stored};
 

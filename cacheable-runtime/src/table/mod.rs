@@ -23,9 +23,8 @@ use self::compact_key::Hashed;
 pub(crate) use self::entry::{Entry, EntryType, Lifetime, TypeStamp};
 use self::shard::Shard;
 use self::shard_lock::ShardLock;
-use crate::base::time::{AtomicInstant, Clock, CoarseInstant};
-use crate::inputs::tag_log::{LogMark, TagLog};
-use crate::inputs::tags::{self, TagCells, Tags};
+use crate::base::{AtomicInstant, Clock, CoarseInstant};
+use crate::inputs::Tags;
 use crate::key::Key;
 
 /// A shard must be able to hold a large value, so a small table has fewer shards.
@@ -45,7 +44,7 @@ pub(crate) struct Table {
     advanced: AtomicU64,
     /// Copies of another store's entries are served until then.
     pub coherent_until: AtomicInstant,
-    tags: Tags,
+    pub tags: Tags,
 }
 
 /// A key whose bucket is being prefetched. What a hit does before it [reads](Self::read) hides that wait.
@@ -80,10 +79,6 @@ impl Table {
     pub fn advance(&self, time: Duration) {
         let ticks = CoarseInstant::ticks_in(time);
         self.advanced.update(Ordering::Relaxed, Ordering::Relaxed, |advanced| advanced.saturating_add(ticks));
-    }
-
-    pub fn hash(&self, key: &Key) -> u64 {
-        Hashed::new(key, &self.hasher).hash
     }
 
     #[inline(always)]
@@ -159,36 +154,6 @@ impl Table {
     pub fn take_all(&self) -> impl Sized + use<> {
         let empty = || Shard::new(self.shard_capacity, self.hasher.clone());
         self.shards.iter().map(|shard| std::mem::replace(&mut *shard.write(), empty())).collect::<Vec<_>>()
-    }
-
-    pub fn capture_tags(&self, tags: &[Key]) -> TagCells {
-        self.tags.capture(tags)
-    }
-
-    pub fn evict_tag(&self, tag: &Key) {
-        self.tags.evict(tag, self.now());
-    }
-
-    /// For the hidden tags of a key. No result names one, so the log is spared them.
-    pub fn evict_tag_unlogged(&self, tag: &Key) {
-        self.tags.evict_unlogged(tag);
-    }
-
-    pub fn tag_log(&self) -> &TagLog {
-        &self.tags.log
-    }
-
-    pub fn mark_tag_log(&self) -> LogMark {
-        self.tags.log.mark(self.now())
-    }
-
-    /// Captures the tags as if it were still at the mark. With a `lag`, it is as if it were that much earlier.
-    pub fn capture_tags_at(&self, tags: &[Key], mark: LogMark, lag: Duration) -> TagCells {
-        let cells = self.tags.capture(tags);
-        let log = &self.tags.log;
-        let are_untouched =
-            log.are_untouched(tags, mark, lag) && log.are_untouched(&tags::tables_of(tags), mark, Duration::ZERO);
-        if are_untouched { cells } else { TagCells::dead() }
     }
 
     /// Entries, and their weight in bytes.

@@ -16,7 +16,7 @@ use serde::de::{
 use super::Limit;
 use super::layout::{Measured, Members, Seen, Struct, is_derived_field};
 use super::walk::Place;
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 
 type Names = &'static [&'static str];
 

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::decoder::{Decoder, WrittenFields};
 use super::{Codec, Limit, MAX_DEPTH, MAX_VALUE_BYTES};
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 
 /// serde recurses with large frames. Up to this depth, it fits on any task's stack.
 const SHALLOW_DEPTH: usize = 64;

@@ -26,7 +26,7 @@ pub(crate) use self::read_back::{Candidate, Comparison, Encoded, Traits};
 use self::walk::Observer;
 pub(crate) use self::weight::Survey;
 pub(crate) use self::written::{Checks, Written};
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 use crate::base::trace::MayQuote;
 
 /// Larger values are returned, not stored: they would stall Redis for everyone.

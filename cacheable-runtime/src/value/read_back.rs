@@ -4,13 +4,12 @@
 use std::any::Any;
 use std::fmt::{self, Debug};
 use std::marker::PhantomData;
-use std::ops::Deref;
 
 use super::decoder::{UnwrittenField, WrittenFields};
 use super::digest::{FieldNames, Structure, WriteDebug, print_alike};
 use super::encoding::{catch_panic, run};
 use super::{Codec, Encoding, Erased, Limit, MAX_VALUE_BYTES, Survey, ValueType, Written};
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 
 type Equals = fn(&dyn Any, &dyn Any) -> bool;
 
@@ -216,7 +215,7 @@ fn are_alike(one: &[u8], other: &[u8]) -> bool {
 }
 
 /// Finds the [`Comparison`] of `T`. As in `shape`, method resolution takes the highest `RANK` whose bounds hold.
-pub struct Traits<T, const RANK: u8 = 3>(PhantomData<fn() -> T>);
+pub struct Traits<T: ?Sized, const RANK: u8 = 3>(PhantomData<fn(&T)>);
 
 impl<T> Traits<T> {
     pub(crate) const NEW: Self = Self(PhantomData);
@@ -254,15 +253,4 @@ impl<T> Traits<T, 0> {
     }
 }
 
-macro_rules! falls_back {
-    ($($from:literal => $to:literal),*) => {$(
-        impl<T> Deref for Traits<T, $from> {
-            type Target = Traits<T, $to>;
-
-            fn deref(&self) -> &Self::Target {
-                &Traits(PhantomData)
-            }
-        }
-    )*};
-}
-falls_back!(3 => 2, 2 => 1, 1 => 0);
+crate::base::falls_back!(Traits: 3 => 2, 2 => 1, 1 => 0);

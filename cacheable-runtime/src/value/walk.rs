@@ -6,7 +6,7 @@ use std::fmt::Error;
 use serde::ser::{self, Serialize, Serializer};
 
 use super::{Limit, MAX_DEPTH, MAX_VALUE_BYTES};
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 
 /// The numbers are part of the hash behind `<#arg>`, and so of the stored format.
 #[derive(Clone, Copy, PartialEq)]

@@ -2,7 +2,7 @@
 
 use super::Limit;
 use super::walk::{Node, Observer};
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 
 /// A `String` or a `Vec`, without its heap block.
 const HANDLE_BYTES: usize = 24;

@@ -2,6 +2,7 @@
 
 mod controls;
 mod faults;
+mod following;
 mod losses;
 mod run;
 mod world;
@@ -40,7 +41,11 @@ fn main() -> ExitCode {
         violations += verdict.violations;
         digest.update(&history.to_le_bytes());
 
-        for findings in [controls::simulate(seed, plan.operations / 2), losses::simulate(seed, plan.operations / 10)] {
+        for findings in [
+            controls::simulate(seed, plan.operations / 2),
+            following::simulate(seed, plan.operations / 2),
+            losses::simulate(seed, plan.operations / 10),
+        ] {
             findings.violations.iter().take(5).for_each(|example| println!("violation with seed {seed}: {example}"));
             operations += findings.operations;
             faults += findings.faults;

@@ -4,7 +4,7 @@ mod queue;
 mod schedule;
 mod warm;
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,12 +13,10 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 pub use self::warm::{Progress, WarmUp};
-use crate::base::error::Error;
-use crate::base::trace;
+use crate::base::{Error, trace};
 use crate::config::Mode;
 use crate::key::check_name;
-use crate::state::cache::Cache;
-use crate::state::context::{Context, LoaderCall};
+use crate::state::{Cache, Context, LoaderCall};
 
 type Load<A> = Arc<dyn Fn(A) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
@@ -72,11 +70,7 @@ impl<A> Clone for Loader<A> {
     }
 }
 
-impl<A> fmt::Debug for Loader<A> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Loader").field("name", &self.runner.name).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(Loader<A>, |this| name: this.runner.name);
 
 impl<A: Send + 'static> Loader<A> {
     pub(crate) fn new<Call, T, E>(

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::{IfFresh, Loader, Runner};
 use crate::base::trace;
 use crate::config::Mode;
-use crate::state::cache::{Cache, Components};
+use crate::state::{Cache, Components};
 use crate::store::reload_message;
 
 /// A blocking read would need a connection of its own, so workers poll.

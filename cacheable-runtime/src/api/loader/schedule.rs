@@ -10,9 +10,8 @@ use tokio::time::{Instant, timeout};
 
 use super::{IfFresh, Loader};
 use crate::config::Mode;
-use crate::function::policy::LONGEST;
-use crate::state::cache::Cache;
-use crate::store::Job;
+use crate::function::LONGEST;
+use crate::state::Cache;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -39,12 +38,10 @@ impl<A: Send + 'static> Loader<A> {
                     return Some(inner.config.job_poll_interval());
                 }
                 let started = Instant::now();
-                let lease =
-                    match inner.store.try_lead(&job).await.unwrap_or(Job::AskAgainIn(inner.config.job_poll_interval()))
-                    {
-                        Job::Leader(lease) => lease,
-                        Job::AskAgainIn(pause) => return Some(pause.min(interval).min(inner.config.max_hold)),
-                    };
+                let lease = match inner.store.try_lead(&job).await.unwrap_or(Err(inner.config.job_poll_interval())) {
+                    Ok(lease) => lease,
+                    Err(pause) => return Some(pause.min(interval).min(inner.config.max_hold)),
+                };
                 let listing = AssertUnwindSafe(async { arguments().await }).catch_unwind();
                 match timeout(inner.config.max_hold, listing).await {
                     Ok(Ok(arguments)) => {

@@ -3,17 +3,11 @@
 //! [`get`] is the whole of it. [`get_arc`] is a fast path for the commonest case, and leaves all else to `get`.
 
 use super::request::describe;
-use crate::base::time::CoarseInstant;
-use crate::base::trace;
-use crate::function::policy::{Policy, Standing};
-use crate::function::registry::{Count, Site};
-use crate::inputs::read_set::Dependencies;
-use crate::key::Key;
-use crate::key::namespace::tags_of_entry;
-use crate::state::cache::{Cache, Components};
-use crate::state::context::Context;
-use crate::state::plan::{Plan, Purpose, Surroundings};
-use crate::state::target::Target;
+use crate::base::{CoarseInstant, trace};
+use crate::function::{Count, Coverage, Policy, Site};
+use crate::inputs::Dependencies;
+use crate::key::{Key, TagSet};
+use crate::state::{Cache, Components, Context, Plan, Purpose, Surroundings, Target};
 use crate::table::{Bucket, CompactKey, Entry, EntryType, Offer, ReadTime, TypeStamp};
 use crate::value::{Erased, Typed};
 
@@ -51,7 +45,7 @@ pub(crate) fn get<T: Clone, Output>(
     tags: &[Key],
     to_output: impl Fn(Option<T>) -> Option<Output>,
 ) -> Result<Output, Purpose> {
-    if matches!(policy.standing, Standing::Lapsed | Standing::Unfollowed) {
+    if matches!(policy.coverage, Coverage::Lapsed | Coverage::Unfollowed) {
         return Err(Purpose::Call);
     }
     let entry_type = EntryType::new(typed.erased.id, policy.version, tags).with_result_tags(policy.result_tags);
@@ -111,7 +105,7 @@ impl Query<'_> {
         take: &mut dyn FnMut(Offer<'_>) -> bool,
     ) {
         let function = cache.inner.functions.of(self.site);
-        let tags = || tags_of_entry(cache.own_namespace(), Some(plain_key), self.tags).unwrap_or_default().all;
+        let tags = || TagSet::new(cache.own_namespace(), Some(plain_key), self.tags).unwrap_or_default();
         let around =
             context.map_or_else(Surroundings::default, |context| context.surroundings(&cache.inner, self.key, tags));
         let plan = Plan::new(describe(target, cache, function, self.policy, Purpose::Call), around);
@@ -187,7 +181,7 @@ pub(crate) fn get_arc<T>(
     Reader { site, policy, typed }: Reader<'_, T>,
     key: impl FnOnce() -> Option<CompactKey>,
 ) -> Option<T> {
-    let is_simple = policy.hot_ttl.is_zero() && policy.result_tags == 0 && !policy.has_reads();
+    let is_simple = policy.hot_ttl.is_zero() && !policy.has_result_tags() && !policy.has_reads();
     let restore = typed.from_shortcut.filter(|_| !policy.local.is_zero() && is_simple)?;
     let CompactKey([first, second, third]) = key()?;
     let stamp = TypeStamp::new(typed.erased.id, policy.version);

@@ -10,10 +10,10 @@ use super::miss::{Attempt, Miss, Waited};
 use super::permit::{Load, LoadPermit};
 use super::request::Request;
 use super::search::{Lookup, Search};
-use crate::base::error::Overloaded;
+use crate::base::Overloaded;
 use crate::entry::Loaded;
 use crate::limiter::{GaveUp, LimiterPermits};
-use crate::state::context::Context;
+use crate::state::Context;
 use crate::store::pipelined;
 use crate::value::Stored;
 

@@ -8,13 +8,13 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
-use super::permit::{LoadPermit, Ownership};
+use super::permit::{LoadPermit, LoadRights};
 use super::search::{Route, Search};
-use crate::base::time::{CoarseInstant, SeqNo};
+use crate::base::{CoarseInstant, SeqNo};
 use crate::call::fill::Fill;
-use crate::function::registry::Count;
-use crate::near::single_flight::{Flight, FlightResult, Lane, Role, SharedAnswer, Validity};
-use crate::state::plan::Purpose;
+use crate::function::Count;
+use crate::near::{Flight, FlightResult, Lane, Role, SharedAnswer, Validity};
+use crate::state::Purpose;
 use crate::store::{Lock, LockAttempt, LockRequest, Store, StoreError, StoreResult, Waiter};
 use crate::value::Stored;
 
@@ -31,7 +31,7 @@ const MAX_LOCK_ATTEMPTS: usize = 5;
 /// A call that found no fresh entry, and does not yet know who will load it.
 pub(super) struct Miss {
     /// It has no lock yet, but it may lead the flight.
-    owned: Ownership,
+    owned: LoadRights,
     pub search: Search,
     patience: Patience,
     failed_loads: u8,
@@ -84,7 +84,7 @@ enum Decision {
 impl Miss {
     pub fn new(mut search: Search) -> Box<Self> {
         search.has_missed = true;
-        let owned = Ownership::default();
+        let owned = LoadRights::default();
         Box::new(Self {
             owned,
             search,
@@ -141,7 +141,7 @@ impl Miss {
         } else if let Some(lane) = lane {
             match self.search.request.inner().near.flights.join(&self.search.request.spec.key, lane) {
                 Role::Leader(leader) => self.owned.leader = Some(leader),
-                Role::Follower(flight) => return self.follow(flight).await,
+                Role::Joiner(flight) => return self.join(flight).await,
             }
         }
         self.search.has_not_looked = false;
@@ -180,7 +180,7 @@ impl Miss {
         None
     }
 
-    async fn follow(&mut self, flight: Arc<Flight>) -> Decision {
+    async fn join(&mut self, flight: Arc<Flight>) -> Decision {
         // The leader may be reloading an entry that this call can use.
         if std::mem::take(&mut self.search.has_not_looked)
             && let Some(value) = Box::pin(self.search.look_again()).await
@@ -204,7 +204,7 @@ impl Miss {
         };
         let name = request.cache.qualify_name(name);
         let Some(filter) = inner.filters.named(&name) else { return false };
-        let asked_at = inner.near.sequence.next();
+        let asked_at = inner.near.sequence().next();
         let can_ask = self.search.route == Route::Normal || filter.is_custom();
         // The follower admits new rows only to a filter of the cache's own, outside all namespaces.
         let lacks_admits = request.spec.policy.has_reads() && (request.namespace().is_some() || filter.is_custom());
@@ -230,7 +230,7 @@ impl Miss {
 
     async fn try_lock(&mut self) -> StoreResult<Decision> {
         for _ in 0..MAX_LOCK_ATTEMPTS {
-            let asked_at = self.search.request.inner().near.sequence.next();
+            let asked_at = self.search.request.inner().near.sequence().next();
             let Some(store) = self.search.store()?.cloned() else { return Ok(Decision::Load(None)) };
             let request = &self.search.request;
             let has_stale = self.search.can_serve_stale();
@@ -263,7 +263,7 @@ impl Miss {
                         // It misses other processes' evictions, so it is not known to be current.
                         _ => Validity { current_at: SeqNo::default(), recent_until: found.expires_at },
                     };
-                    // A follower that is inside a load could not use it.
+                    // A joiner that is inside a load could not use it.
                     if !found.is_provisional {
                         self.share(&found.value, validity);
                     }
@@ -376,7 +376,7 @@ impl Miss {
 
     /// Gives up the lead, so that others need not wait for this call.
     pub fn release(&mut self) {
-        self.owned = Ownership::default();
+        self.owned = LoadRights::default();
         self.waiter = None;
     }
 

@@ -26,14 +26,15 @@ use std::time::Duration;
 use tracing::{Instrument, Span};
 
 use self::miss::{Attempt, Miss, Waited};
-pub(crate) use self::permit::{Caller, Load, LoadPermit};
+pub(crate) use self::permit::{Load, LoadPermit, Waiting};
 pub(crate) use self::request::{Request, describe};
 use self::search::{Lookup, Search};
-use crate::base::error::Overloaded;
-use crate::entry::call_options::{HidesErrors, Rules};
-use crate::function::return_type::Form;
+use crate::base::Overloaded;
+use crate::entry::{HidesErrors, Rules};
+use crate::function::Form;
+use crate::inputs::Inputs;
 use crate::limiter::{GaveUp, LimiterPermits};
-use crate::state::context::Context;
+use crate::state::Context;
 use crate::value::Stored;
 
 pub(crate) enum Outcome {
@@ -100,30 +101,37 @@ pub(crate) async fn load<F: Form>(
     rules: Rules<F::Value, impl Fn(&F::Value) -> Duration, impl Fn(&F::Value) -> bool>,
     hides: impl HidesErrors<F>,
 ) -> F::Output {
-    // 5. Run the body. Its context lets calls inside it see what it holds, and collects what they read.
-    let (context, span) = Load::enter(std::slice::from_ref(&load), &room).unwrap_or_else(no_load);
+    let loads = std::slice::from_mut(&mut load);
     // No error is held across an await, so the future is `Send` whatever the error's type.
-    let success = match F::split(context.clone().around(body).instrument(span).await) {
-        Ok(success) => success,
-        Err(error) => {
-            // 6. An error is not stored or shared. The caller gets the stale value if there is one, and if
-            //    `fallback_if` allows it.
-            load.count_error();
-            if !hides.hides(&error) {
-                load.discard_stale();
-            }
-            return load.fail().and_then(|stale| rules.typed.output::<F>(stale)).unwrap_or(error);
-        }
+    let (success, inputs) = match run_body::<F>(loads, room, None, body, hides).await {
+        Ok(loaded) => loaded,
+        // 6. An error is not stored or shared. The caller gets the stale value if there is one, and if `fallback_if` allows it.
+        Err(error) => return load.fail().and_then(|stale| rules.typed.output::<F>(stale)).unwrap_or(error),
     };
-    drop(room);
-    load.record_time();
-    // 7. Store the value if the lock still holds, keep a local copy, and hand the value to the followers.
-    let loaded = rules.apply(load.spec(), F::value(&success), context.close_read_set(1));
+    // 7. Store the value if the lock still holds, keep a local copy, and hand the value to the calls that wait.
+    let loaded = rules.apply(load.spec(), F::value(&success), inputs);
     load.finish(loaded).await;
     F::wrap(success)
 }
 
-/// The context and the span of a body that fills no entry.
-pub(crate) fn no_load() -> (Context, Span) {
-    (Context::current(), Span::none())
+/// 5. Run one body for these loads. Its context lets calls inside it see what it holds, and collects what they read.
+pub(crate) async fn run_body<F: Form>(
+    loads: &mut [Load],
+    room: LimiterPermits,
+    bare_context: Option<Box<Context>>,
+    body: impl Future<Output = F::Output>,
+    hides: impl HidesErrors<F>,
+) -> Result<(F::Success, Inputs), F::Output> {
+    let bare = || (bare_context.map_or_else(Context::current, |context| *context), Span::none());
+    let (context, span) = Load::enter(loads, &room).unwrap_or_else(bare);
+    let outcome = F::split(context.clone().around(body).instrument(span).await);
+    let Some(first) = loads.first() else { return outcome.map(|success| (success, Inputs::default())) };
+    first.record_time();
+    if let Err(error) = &outcome {
+        first.count_error();
+        if !hides.hides(error) {
+            loads.iter_mut().for_each(Load::discard_stale);
+        }
+    }
+    outcome.map(|success| (success, context.close_read_set(loads.len())))
 }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use super::request::Request;
-use crate::function::policy::Standing;
-use crate::function::reason::Reason;
-use crate::inputs::read_set::{Dependencies, Gap, Inputs};
+use crate::function::{Coverage, Reason};
+use crate::inputs::{Dependencies, Gap, Inputs};
 use crate::invalidation::Invalidation;
 use crate::key::HiddenTag;
-use crate::state::plan::Purpose;
+use crate::state::Purpose;
 use crate::store::{Removal, StoreResult, TTL_UNDER_HOLD, TagState};
 
 /// It does so even if the call skips the cache, since the writer of its rows names only its key. An error is the store's.
@@ -24,7 +23,7 @@ pub(super) async fn depend_on_entry(request: &mut Request) -> StoreResult<()> {
         let _ = inner.invalidator.deliver(vec![expiry]).await;
     }
     let names: Vec<_> = spec.tags.iter().cloned().chain([HiddenTag::Used.of(&spec.key)]).collect();
-    let cells = inner.local.capture_tags(&names);
+    let cells = inner.local.tags.capture(&names);
     let (state, result) = match inner.store.take_tokens(&names).await {
         Ok(state) => (state, Ok(())),
         Err(error) => (TagState { tokens: names.iter().map(|_| 0).collect(), is_on_hold: false }, Err(error)),
@@ -43,7 +42,7 @@ pub(super) async fn depend_on_entry(request: &mut Request) -> StoreResult<()> {
     }
     request.report(&inputs);
     // The call may take only answers that were current after the tokens were taken.
-    request.began = inner.near.sequence.current();
+    request.began = inner.near.sequence().current();
     result
 }
 
@@ -55,9 +54,9 @@ fn gap_in(Request { plan, spec, context, .. }: &Request) -> Option<Gap> {
     match plan.bypass? {
         Reason::BrokenKey => Some(Gap::BrokenKey),
         Reason::Transaction | Reason::AssumedTransaction => Some(Gap::Transaction),
-        _ if spec.policy.standing == Standing::Unfollowed => Some(Gap::Unfollowed),
+        _ if spec.policy.coverage == Coverage::Unfollowed => Some(Gap::Unfollowed),
         // Only a load that holds the lock learns the tokens of its result's tags.
-        _ if spec.policy.result_tags != 0 => Some(Gap::Overtaken),
+        _ if spec.policy.has_result_tags() => Some(Gap::Overtaken),
         _ => None,
     }
 }

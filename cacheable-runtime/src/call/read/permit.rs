@@ -9,18 +9,16 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use super::search::{Route, Search, Stale};
-use crate::base::time::{CoarseInstant, SeqNo};
 use crate::base::trace::{self, Tier};
+use crate::base::{CoarseInstant, SeqNo};
 use crate::call::fill::Fill;
 use crate::entry::{EntrySpec, Loaded};
-use crate::function::reason::Reason;
-use crate::function::registry::Count;
-use crate::inputs::read_set::{Dependencies, Gap, Inputs, ReadSet};
+use crate::function::{Count, Reason};
+use crate::inputs::{Dependencies, Gap, Inputs, ReadSet};
 use crate::invalidation::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
-use crate::near::single_flight::{FlightResult, Leader, SharedAnswer, Validity};
-use crate::state::context::{Body, Context};
-use crate::state::plan::Purpose;
+use crate::near::{FlightResult, Leader, SharedAnswer, Validity};
+use crate::state::{Body, Context, Purpose};
 use crate::store::{Removal, Writer};
 use crate::value::Stored;
 
@@ -32,14 +30,14 @@ const LEAST_HANG_TIME: Duration = Duration::from_secs(3);
 
 /// What other calls wait for. Dropping it frees both, which is how a cancelled call gets out of their way.
 #[derive(Default)]
-pub(super) struct Ownership {
+pub(super) struct LoadRights {
     /// Only its holder may store the result.
     pub fill: Option<Fill>,
     pub leader: Option<Leader>,
 }
 
-impl Ownership {
-    /// Hands a result to the followers. The lock is freed first, or the next leader would find it held.
+impl LoadRights {
+    /// Hands a result to the joiners. The lock is freed first, or the next leader would find it held.
     pub fn complete(&mut self, result: impl Into<FlightResult>) {
         self.fill = None;
         if let Some(leader) = self.leader.take() {
@@ -48,7 +46,7 @@ impl Ownership {
     }
 }
 
-impl Drop for Ownership {
+impl Drop for LoadRights {
     fn drop(&mut self) {
         self.complete(FlightResult::Abandoned);
     }
@@ -56,7 +54,7 @@ impl Drop for Ownership {
 
 /// A call that is to run the body.
 pub(crate) struct LoadPermit {
-    pub(super) owned: Ownership,
+    pub(super) owned: LoadRights,
     pub search: Search,
     /// It loads because waiting or the store failed, or the store has lost data. `max_unlocked_loads` limits such loads.
     pub(super) is_unlocked: bool,
@@ -64,12 +62,12 @@ pub(crate) struct LoadPermit {
     pub(super) was_overtaken: bool,
 }
 
-/// Whether the caller waits for the body.
+/// Who waits for the body.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Caller {
-    Waits,
-    /// With `background` or `soft_timeout`, it may get the stale value.
-    IsCountedApart,
+pub(crate) enum Waiting {
+    Caller,
+    /// With `background` or `soft_timeout`, the caller may get the stale value, and is counted apart.
+    MaybeNobody,
 }
 
 /// A call whose body is running.
@@ -84,7 +82,7 @@ pub(crate) struct Load {
 impl LoadPermit {
     pub(super) fn for_audit(search: Search) -> Box<Self> {
         let is_unlocked = search.route != Route::Normal;
-        Box::new(Self { owned: Ownership::default(), search, is_unlocked, was_overtaken: false })
+        Box::new(Self { owned: LoadRights::default(), search, is_unlocked, was_overtaken: false })
     }
 
     /// Gets the limiter's permits for one body, which loads all of these.
@@ -123,7 +121,7 @@ impl LoadPermit {
                 is_unlocked: is_unlocked && !is_inside(&|body| body.has_unlocked_permit),
                 when_full,
                 began_at: request.began_at,
-                new_followers: owned.leader.as_ref().map(Leader::new_followers),
+                new_joiners: owned.leader.as_ref().map(Leader::new_joiners),
             };
             request.inner().limiter.acquire(demand).await
         })
@@ -140,19 +138,19 @@ impl LoadPermit {
     }
 
     /// Call it just before the body starts.
-    pub fn begin(self: Box<Self>, caller: Caller) -> Load {
+    pub fn begin(self: Box<Self>, waiting: Waiting) -> Load {
         let request = &self.search.request;
         if let Some(call) = &request.context.loader_call {
             call.has_loaded.store(true, Ordering::Relaxed);
         }
-        if caller == Caller::Waits {
+        if waiting == Waiting::Caller {
             self.search.count_miss();
         }
         if let Some(leader) = &self.owned.leader {
             leader.begin_load(self.was_overtaken);
         }
         let inner = request.inner();
-        Load { began: inner.near.sequence.next(), began_at: inner.local.now(), started: Instant::now(), permit: self }
+        Load { began: inner.near.sequence().next(), began_at: inner.local.now(), started: Instant::now(), permit: self }
     }
 }
 
@@ -192,10 +190,9 @@ impl Load {
         let request = &self.permit.search.request;
         request.function().count(Count::Errors);
         trace::conclude(&request.span, "error", Tier::Body);
-        self.record_time();
     }
 
-    /// The body has succeeded. Stores its result and shares it with the followers.
+    /// The body has succeeded. Stores its result and shares it with the joiners.
     pub fn finish(mut self, mut loaded: Loaded) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             self.complete_inputs(&mut loaded).await;
@@ -232,7 +229,7 @@ impl Load {
         let LoadPermit { owned, search, .. } = &mut *self.permit;
         match &owned.fill {
             Some(fill) => fill.complete_inputs(search.request.filler(), loaded).await,
-            None if search.request.spec.policy.result_tags != 0 => {
+            None if search.request.spec.policy.has_result_tags() => {
                 loaded.inputs.gap = loaded.inputs.gap.max(Some(Gap::Overtaken));
             }
             None => {}
@@ -251,7 +248,7 @@ impl Load {
     async fn store(&mut self, loaded: &Loaded, value: &Stored) -> Option<SeqNo> {
         let (fill, search) = (self.permit.owned.fill.take()?, &self.permit.search);
         let (inner, spec) = (search.request.inner(), &search.request.spec);
-        let sent = inner.near.sequence.next();
+        let sent = inner.near.sequence().next();
         let sent_at = inner.local.now();
         let saved = fill.store(search.request.filler(), loaded, self.writer()).await?.ok()?;
         if let Some(ttls) = saved.ttls.filter(|_| saved.is_accepted) {
@@ -273,7 +270,7 @@ impl Load {
         Some(if is_current { sent } else { self.began })
     }
 
-    /// Hands the value to the followers.
+    /// Hands the value to the joiners.
     fn share(&mut self, value: &Stored, inputs: Inputs, current_at: SeqNo) {
         if inputs.gap == Some(Gap::TenantInShared) {
             return self.give_up();

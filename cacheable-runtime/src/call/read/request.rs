@@ -5,20 +5,14 @@ use std::sync::Arc;
 
 use tracing::Span;
 
-use crate::base::error::Overloaded;
-use crate::base::time::{CoarseInstant, SeqNo};
 use crate::base::trace::{self, Tier};
+use crate::base::{CoarseInstant, Overloaded, SeqNo};
 use crate::call::fill::Filler;
 use crate::entry::{Declared, EntrySpec};
-use crate::function::policy::Policy;
-use crate::function::reason::Reason;
-use crate::function::registry::{Count, Function, Site, Warning};
-use crate::inputs::read_set::{Dependencies, Inputs};
-use crate::key::namespace::Namespace;
-use crate::state::cache::{Cache, Components};
-use crate::state::context::Context;
-use crate::state::plan::{Call, Plan, Purpose, Surroundings};
-use crate::state::target::Target;
+use crate::function::{Count, Function, Policy, Reason, Site, Warning};
+use crate::inputs::{Dependencies, Inputs};
+use crate::key::Namespace;
+use crate::state::{Cache, Call, Components, Context, Plan, Purpose, Surroundings, Target};
 
 #[derive(Clone)]
 pub(crate) struct Request {
@@ -57,7 +51,7 @@ pub(crate) fn describe(
         is_on: cache.inner.caches(function),
         lacks_tenant: cache.lacks_tenant(),
         transaction: target.transaction,
-        standing: policy.standing,
+        coverage: policy.coverage,
     }
 }
 
@@ -84,7 +78,7 @@ impl Request {
                 ),
                 plan: Plan::new(call, Surroundings::default()),
                 span: Span::none(),
-                began: inner.near.sequence.current(),
+                began: inner.near.sequence().current(),
                 began_at: inner.local.now(),
                 can_shed: false,
                 filter: None,
@@ -99,7 +93,7 @@ impl Request {
             request.span = trace::call(request.function().name, request.function().shown(&request.spec.key));
         }
         let Self { context, cache, spec, .. } = &*request;
-        request.plan = Plan::new(call, context.surroundings(&cache.inner, &spec.key, || &spec.tags));
+        request.plan = Plan::new(call, context.surroundings(&cache.inner, &spec.key, || &*spec.tags));
         if let Some(reason) = request.plan.bypass {
             request.note_bypass(reason);
         }

@@ -7,18 +7,13 @@ use tokio::time::{Instant, timeout};
 
 use super::nested;
 use super::request::Request;
-use crate::base::time::{CoarseInstant, SeqNo};
 use crate::base::trace::{self, Tier};
-use crate::function::policy::Standing;
-use crate::function::reason::Reason;
-use crate::function::registry::{Count, Warning};
-use crate::inputs::read_set::{Dependencies, Gap, Inputs};
-use crate::inputs::tags::TagCells;
+use crate::base::{CoarseInstant, SeqNo};
+use crate::function::{Count, Coverage, Reason, Warning};
+use crate::inputs::{Dependencies, Gap, Inputs, LogMark, TagCells};
 use crate::key::Key;
-use crate::near::CopyGuard;
-use crate::near::single_flight::{FlightResult, Lane, Role, SharedAnswer, Validity};
-use crate::state::context::Context;
-use crate::state::plan::Purpose;
+use crate::near::{CopyGuard, FlightResult, Lane, Role, SharedAnswer, Validity};
+use crate::state::{Context, Purpose};
 use crate::store::{EntryId, Flaw, Found, Part, Seen, Store, StoreError, StoreResult};
 use crate::value::Stored;
 
@@ -76,9 +71,9 @@ pub(super) enum Lookup {
 
 impl Search {
     fn new(request: Box<Request>) -> Self {
-        let route = match request.spec.policy.standing {
-            Standing::Lapsed if request.inner().store.is_shared() && !request.plan.is_nested => Route::Degraded,
-            Standing::Lapsed => Route::Bypass,
+        let route = match request.spec.policy.coverage {
+            Coverage::Lapsed if request.inner().store.is_shared() && !request.plan.is_nested => Route::Degraded,
+            Coverage::Lapsed => Route::Bypass,
             _ => Route::Normal,
         };
         Self {
@@ -161,7 +156,7 @@ impl Search {
         }
         // Each call reads the backup itself: one that was read before the call began may have been evicted since.
         let wants_backup = !self.request.spec.policy.fallback.is_zero() && self.request.plan.purpose != Purpose::Peek;
-        if wants_backup && self.request.spec.policy.standing == Standing::Lapsed {
+        if wants_backup && self.request.spec.policy.coverage == Coverage::Lapsed {
             self.last_resort = Box::pin(self.read_last_resort()).await;
         } else if wants_backup && self.stale.is_none() {
             match self.get(Part::Backup).await? {
@@ -190,7 +185,7 @@ impl Search {
     fn may_trust(&self, found: &Found) -> bool {
         let (inner, spec) = (self.request.inner(), &self.request.spec);
         // A new connection may have reached a server that lacks evictions.
-        let has_reconnected = matches!(spec.policy.standing, Standing::Current { connections } if connections != inner.store.connections());
+        let has_reconnected = matches!(spec.policy.coverage, Coverage::Current { connections } if connections != inner.store.connections());
         !has_reconnected && found.id.dependencies.as_deref().is_none_or(|all| self.may_trust_dependencies(all))
     }
 
@@ -207,14 +202,14 @@ impl Search {
         // In this order, since a retry may have landed just after the read.
         let was_pending = || {
             inner.invalidator.is_pending(dependencies.names())
-                || dependencies.names().any(|name| !inner.near.is_untouched(name, self.request.began))
+                || !inner.near.are_untouched(dependencies.names(), self.request.began)
         };
         let is_pending = self.began_with_pending && self.route != Route::Degraded && was_pending();
         !is_pending && self.request.accepts(dependencies)
     }
 
     async fn read_value(&mut self) -> StoreResult<Option<Found>> {
-        let read_at = self.request.inner().near.sequence.current();
+        let read_at = self.request.inner().near.sequence().current();
         if !self.request.spec.policy.local.is_zero() {
             self.capture_tags();
         }
@@ -248,7 +243,7 @@ impl Search {
     async fn share_read(&mut self) -> StoreResult<Option<Found>> {
         let inner = self.request.inner();
         let flight = match inner.near.flights.join(&self.request.spec.key, Lane::Read) {
-            Role::Follower(flight) => flight,
+            Role::Joiner(flight) => flight,
             Role::Leader(leader) => {
                 let found = self.read_value().await?;
                 let recent_until = match &found {
@@ -353,10 +348,12 @@ impl Search {
             Arc::clone(found)
         } else {
             let names: Vec<Key> = found.names().cloned().collect();
-            Arc::new(Dependencies {
-                cells: request.inner().near.capture_since(&names, read_at),
-                ..Dependencies::clone(found)
-            })
+            let cells = request.inner().local.tags.capture_at(
+                &names,
+                LogMark { order: read_at, ..LogMark::default() },
+                Duration::ZERO,
+            );
+            Arc::new(Dependencies { cells, ..Dependencies::clone(found) })
         };
         self.adopt(&Inputs { dependencies: Some(dependencies), ..Inputs::default() });
     }
@@ -383,7 +380,7 @@ impl Search {
     }
 
     pub(super) fn capture_tags(&mut self) {
-        self.local_tags = self.request.inner().local.capture_tags(&self.request.spec.tags);
+        self.local_tags = self.request.inner().local.tags.capture(&self.request.spec.tags);
     }
 
     /// For `local`. The value was current at `current_at`.
@@ -414,7 +411,7 @@ impl Search {
 
     fn why_missed(&self) -> Reason {
         let (inner, spec) = (self.request.inner(), &self.request.spec);
-        if spec.policy.standing == Standing::Lapsed {
+        if spec.policy.coverage == Coverage::Lapsed {
             Reason::FollowerBehind
         } else if self.route != Route::Normal {
             Reason::RedisFailed

@@ -2,10 +2,9 @@
 
 use futures_util::future::join_all;
 
-use crate::base::error::Error;
+use crate::base::Error;
 use crate::invalidation::Invalidation;
-use crate::state::cache::Cache;
-use crate::state::context::{Context, InvalidationsByCache, Postponed};
+use crate::state::{Cache, Context, InvalidationsByCache, Postponed};
 
 /// If the future is dropped or panics, its commit may be on the way.
 struct Transaction(Postponed);
@@ -20,15 +19,15 @@ impl Drop for Transaction {
 
 /// What the reads in a transaction do.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Reads {
+pub(crate) enum ReadsInTransaction {
     RunBodies,
     /// Of entries that the transaction has not evicted.
     TakeHits,
 }
 
-pub(crate) async fn deferred<F: Future>(reads: Reads, future: F) -> F::Output {
+pub(crate) async fn deferred<F: Future>(reads: ReadsInTransaction, future: F) -> F::Output {
     let context = Context::current();
-    let (serves_hits, is_in_outer_transaction) = (reads == Reads::TakeHits, context.is_in_transaction);
+    let (serves_hits, is_in_outer_transaction) = (reads == ReadsInTransaction::TakeHits, context.is_in_transaction);
     if context.deferred.as_ref().is_some_and(Postponed::is_open) {
         return Context { serves_hits: serves_hits && context.serves_hits, ..context }.around(future).await;
     }

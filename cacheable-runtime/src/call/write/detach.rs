@@ -10,8 +10,7 @@ use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
 use tracing::Instrument;
 
-use crate::state::cache::Cache;
-use crate::state::context::Context;
+use crate::state::{Cache, Context};
 
 struct Detachable<T: Send + 'static> {
     /// `None` once it has ended, and while it is polled, so that a panic leaves nothing to finish.

@@ -22,15 +22,13 @@ use crate::base::trace;
 use crate::call::fill::{Fill, Filler};
 use crate::call::read::describe;
 use crate::entry::{Declared, EntrySpec, Loaded};
-use crate::function::registry::{Count, Site, Warning};
-use crate::inputs::read_set::ReadSet;
+use crate::function::{Count, Site, Warning};
+use crate::inputs::ReadSet;
 use crate::invalidation::Invalidation;
 use crate::key::{Key, text_of};
-use crate::state::cache::Cache;
-use crate::state::context::{Body, Context, InvalidationsByCache, Postponed};
-use crate::state::plan::{Plan, Purpose, Surroundings};
-use crate::state::target::Target;
-use crate::state::transaction::TransactionState;
+use crate::state::{
+    Body, Cache, Context, InvalidationsByCache, Plan, Postponed, Purpose, Surroundings, Target, TransactionState,
+};
 use crate::store::{LockAttempt, LockRequest, Removal, Writer};
 
 /// The most keys that the lists in one key or tag may stand for.

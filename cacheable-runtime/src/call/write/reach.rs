@@ -5,10 +5,10 @@
 //! | a namespace's | that tenant's entry, and the shared one |
 //! | any other | the entry outside all namespaces, and every tenant's |
 
-use crate::function::registry::{Count, Site, Warning};
+use crate::function::{Count, Site, Warning};
 use crate::invalidation::Invalidation;
 use crate::key::Key;
-use crate::state::cache::Cache;
+use crate::state::Cache;
 use crate::store::Removal;
 
 impl Cache {

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 
 use super::connection_string::Options;
 use super::tls::Tls;
-use crate::base::error::BoxError;
+use crate::base::BoxError;
 
 /// How long connecting, or one statement, may take.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use tokio_postgres::{Client, Config, NoTls, Row, Statement};
 
 use super::address::{Address, Host, TIMEOUT};
 use super::login::{LoggedIn, Purpose, log_in};
-use super::{FollowError, Source};
+use super::{FollowError, PostgresConfig};
 use crate::follow::status::Barrier;
 
 pub(super) const MESSAGE_PREFIX: &str = "cacheable";
@@ -107,7 +107,7 @@ impl Control {
         Ok(timeout(TIMEOUT, self.client.query_one(statement, &[])).await??)
     }
 
-    pub async fn slot(&self, source: &Source) -> Result<Option<Slot>, FollowError> {
+    pub async fn slot(&self, source: &PostgresConfig) -> Result<Option<Slot>, FollowError> {
         const QUERY: &str = "
             SELECT active_pid, wal_status IS NOT DISTINCT FROM 'lost' OR restart_lsn IS NULL,
                 (confirmed_flush_lsn - '0/0')::int8,
@@ -137,11 +137,6 @@ impl Control {
         );
         let row = self.row(&query, &[(&content, Type::TEXT)]).await?;
         Ok(Barrier { transaction: unsigned(&row, 0)? as u32, run: row.try_get(1)? })
-    }
-
-    /// Higher than that of any transaction that has written so far.
-    pub async fn new_transaction_id(&self) -> Result<u64, FollowError> {
-        unsigned(&self.row("SELECT pg_current_xact_id()::text::int8", &[]).await?, 0)
     }
 
     async fn snapshot(&self) -> Result<Snapshot, FollowError> {

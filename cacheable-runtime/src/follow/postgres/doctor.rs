@@ -6,20 +6,20 @@ use bytesize::ByteSize;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::address::TIMEOUT;
-use super::changes::Feed;
 use super::control::{Control, Slot};
 use super::migration::Rules;
 use super::replication::Replication;
-use super::roster::{self, Request};
-use super::server::{Obstacle, Server};
-use super::{FollowError, Source, catalog};
+use super::server::{Check, Obstacle, Server};
+use super::{FollowError, PostgresConfig, catalog, changes};
+use crate::follow::leader::Feed;
+use crate::follow::leader::roster::{self, Request};
 use crate::follow::record::{Reading, State};
 use crate::store::redis::{Finding, Severity};
-use crate::store::{RecordPart, Store, TtlHash};
+use crate::store::{RecordPart, SharedMap, Store};
 
 type Verdict = (&'static str, Severity, String);
 
-pub(crate) async fn diagnose(source: &Source, store: &Store) -> Vec<Finding> {
+pub(crate) async fn diagnose(source: &PostgresConfig, store: &Store) -> Vec<Finding> {
     let mut verdicts = Vec::new();
     if let Err(problem) = examine(source, store, &mut verdicts).await {
         let check = if matches!(problem, FollowError::Refused(_)) { "database" } else { "connection" };
@@ -29,13 +29,13 @@ pub(crate) async fn diagnose(source: &Source, store: &Store) -> Vec<Finding> {
     verdicts.into_iter().map(finding).collect()
 }
 
-async fn examine(source: &Source, store: &Store, verdicts: &mut Vec<Verdict>) -> Result<(), FollowError> {
+async fn examine(source: &PostgresConfig, store: &Store, verdicts: &mut Vec<Verdict>) -> Result<(), FollowError> {
     let control = Control::connect(&source.primary).await?;
     let (server, slot) = (Server::of(&control, source).await?, control.slot(source).await?);
     let mut obstacles = server.obstacles(source, false);
-    obstacles.retain(|obstacle| obstacle.check != "slots" || slot.is_none());
+    obstacles.retain(|obstacle| obstacle.check != Check::Slots || slot.is_none());
     let is_fit = obstacles.is_empty();
-    verdicts.extend(obstacles.into_iter().map(|Obstacle { check, reason }| (check, Severity::Error, reason)));
+    verdicts.extend(obstacles.into_iter().map(|Obstacle { check, reason }| (check.name(), Severity::Error, reason)));
     let mut replication = None;
     if is_fit {
         replication = Some(Replication::connect(source, &control.host).await?);
@@ -102,29 +102,29 @@ async fn beat_to_follower(control: &Control, store: &Store) -> Result<Duration, 
 /// Through a slot that ends with the connection.
 async fn beat_to_self(
     control: &Control,
-    source: &Source,
+    source: &PostgresConfig,
     replication: &mut Replication,
 ) -> Result<Duration, FollowError> {
-    let (source, feed) = (source.with_temporary_slot(), Feed::default());
+    let (source, plan, feed) = (source.with_temporary_slot(), Default::default(), Feed::default());
     replication.create_slot(&source).await?;
     replication.start(&source, 0).await?;
     let (sent_at, beat) = (Instant::now(), control.emit("").await?);
     let arrival = async { while !feed.take().await.transactions.contains(&beat.transaction) {} };
     tokio::select! {
-        Err(problem) = feed.fill(&mut replication.frames) => Err(problem),
+        Err(problem) = changes::read(&mut replication.frames, &plan, &feed) => Err(problem),
         () = arrival => Ok(sent_at.elapsed()),
     }
 }
 
 async fn examine_reads(
     control: &Control,
-    source: &Source,
+    source: &PostgresConfig,
     store: &Store,
     rules: Rules,
     verdicts: &mut Vec<Verdict>,
 ) -> Result<(), FollowError> {
     let requests = roster::all_requests(store).await?;
-    if requests.len() >= TtlHash::Dependencies.capacity() {
+    if requests.len() >= SharedMap::Dependencies.capacity() {
         verdicts.push((
             "reads",
             Severity::Error,

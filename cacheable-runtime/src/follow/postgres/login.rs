@@ -15,7 +15,7 @@ use super::FollowError;
 use super::address::{APPLICATION_NAME, Address, Binding, Host, TIMEOUT};
 use super::tls::{Tls, end_point};
 use super::wire::{Socket, Wire, malformed};
-use crate::base::tasks::ask_provider;
+use crate::base::ask_provider;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {

@@ -7,10 +7,11 @@ use tokio_postgres::types::Type;
 
 use super::catalog::{self, Member, Table};
 use super::control::Control;
-use super::server::{Obstacle, Rights, Server};
+use super::server::{Check, Obstacle, Rights, Server};
 use super::vendor::Vendor;
-use super::{FollowError, Source, roster};
+use super::{FollowError, PostgresConfig};
 use crate::follow::dependency::TableName;
+use crate::follow::leader::roster;
 use crate::store::Store;
 
 const WAL_LEVEL: &str = "ALTER SYSTEM SET wal_level = logical; -- and then restart the server";
@@ -46,7 +47,7 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    pub async fn of(control: &Control, server: &Server, source: &Source) -> Result<Self, FollowError> {
+    pub async fn of(control: &Control, server: &Server, source: &PostgresConfig) -> Result<Self, FollowError> {
         const QUERY: &str = "
             SELECT coalesce(bool_or(pubname = $1), false), coalesce(bool_or(pubname <> $1), false)
             FROM pg_publication p WHERE to_jsonb(p) ->> 'pubgencols' = 'n'";
@@ -125,7 +126,11 @@ pub(crate) fn in_general(publication: &str, wanted: &Wanted) -> Migration {
 }
 
 /// Only what is still missing. `role` is the follower's.
-pub(crate) async fn fitted(source: &Source, role: Option<&str>, wanted: &Wanted) -> Result<Migration, FollowError> {
+pub(crate) async fn fitted(
+    source: &PostgresConfig,
+    role: Option<&str>,
+    wanted: &Wanted,
+) -> Result<Migration, FollowError> {
     let control = Control::connect(&source.primary).await?;
     let server = Server::of(&control, source).await?;
     let rules = Rules::of(&control, &server, source).await?;
@@ -134,9 +139,9 @@ pub(crate) async fn fitted(source: &Source, role: Option<&str>, wanted: &Wanted)
     let lines = &mut migration.lines;
     for Obstacle { check, reason } in server.obstacles(source, false) {
         match (check, server.vendor) {
-            ("wal_level", None) => lines.push(WAL_LEVEL.to_owned()),
-            ("disk", None) => lines.extend([WAL_LIMIT, RELOAD].map(str::to_owned)),
-            ("rights" | "slots", _) => {}
+            (Check::WalLevel, None) => lines.push(WAL_LEVEL.to_owned()),
+            (Check::Disk, None) => lines.extend([WAL_LIMIT, RELOAD].map(str::to_owned)),
+            (Check::Rights | Check::Slots, _) => {}
             _ => lines.push(comment(&reason)),
         }
     }

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::address::{Host, TIMEOUT};
 use super::login::{Purpose, log_in};
 use super::wire::{Input, Output, Wire, malformed};
-use super::{FollowError, Source};
+use super::{FollowError, PostgresConfig};
 
 /// Each status asks for a reply, so only a dead connection is silent for this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
@@ -31,7 +31,7 @@ pub(super) struct Frames(Input);
 pub(super) struct Status(Output);
 
 impl Replication {
-    pub async fn connect(source: &Source, host: &Host) -> Result<Self, FollowError> {
+    pub async fn connect(source: &PostgresConfig, host: &Host) -> Result<Self, FollowError> {
         let Wire { input, output } = match log_in(&source.primary, host, Purpose::Replication).await {
             Ok(connection) => connection.wire,
             Err(FollowError::Failed(reason)) if reason.contains("startup parameter") => {
@@ -46,7 +46,7 @@ impl Replication {
 
     /// Sets how long a frozen leader keeps the slot, and asks for the id of the server's process. Both could be part of the
     /// login, but Neon's proxy drops that setting and makes up an id.
-    async fn introduce(&mut self, source: &Source) -> Result<(), FollowError> {
+    async fn introduce(&mut self, source: &PostgresConfig) -> Result<(), FollowError> {
         /// The number of columns, and the length of the first.
         const ROW_HEADER_BYTES: usize = 6;
         let patience = source.max_lag.clamp(STATUS_INTERVAL * 6, LONGEST_SILENCE).as_millis();
@@ -74,19 +74,19 @@ impl Replication {
         }
     }
 
-    pub async fn drop_slot(&mut self, source: &Source) -> Result<(), FollowError> {
+    pub async fn drop_slot(&mut self, source: &PostgresConfig) -> Result<(), FollowError> {
         self.command(&format!("DROP_REPLICATION_SLOT \"{}\"", source.slot)).await.map(drop)
     }
 
-    pub async fn create_slot(&mut self, source: &Source) -> Result<(), FollowError> {
+    pub async fn create_slot(&mut self, source: &PostgresConfig) -> Result<(), FollowError> {
         let (slot, temporary) = (&source.slot, if source.is_temporary { "TEMPORARY" } else { "" });
         let command = format!("CREATE_REPLICATION_SLOT \"{slot}\" {temporary} LOGICAL pgoutput (SNAPSHOT 'nothing')");
         self.command(&command).await.map(drop)
     }
 
     /// Streams the commits after `position`. Without a word, the server starts later if the slot has moved past that.
-    pub async fn start(&mut self, source: &Source, position: u64) -> Result<(), FollowError> {
-        let Source { slot, publication, .. } = source;
+    pub async fn start(&mut self, source: &PostgresConfig, position: u64) -> Result<(), FollowError> {
+        let PostgresConfig { slot, publication, .. } = source;
         let (high, low) = (position >> 32, position as u32);
         let options = format!("proto_version '1', publication_names '\"{publication}\"', messages 'true'");
         self.command(&format!("START_REPLICATION SLOT \"{slot}\" LOGICAL {high:X}/{low:X} ({options})")).await.map(drop)

@@ -6,7 +6,7 @@ use tokio_postgres::types::Type;
 use super::address::APPLICATION_NAME;
 use super::control::{Control, RUN, unsigned};
 use super::vendor::Vendor;
-use super::{FollowError, Source};
+use super::{FollowError, PostgresConfig};
 
 pub(super) struct Server {
     pub version: i32,
@@ -39,8 +39,26 @@ pub(super) struct Publication {
 
 /// What stands in the way of following a server, whatever is published.
 pub(super) struct Obstacle {
-    pub check: &'static str,
+    pub check: Check,
     pub reason: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Check {
+    Version,
+    Primary,
+    WalLevel,
+    Rights,
+    Standbys,
+    Replicas,
+    Disk,
+    Slots,
+}
+
+impl Check {
+    pub fn name(self) -> &'static str {
+        ["version", "primary", "wal_level", "rights", "standbys", "replicas", "disk", "slots"][self as usize]
+    }
 }
 
 /// The columns of [`Rights`], for the role `r`.
@@ -72,7 +90,7 @@ impl Rights {
 }
 
 impl Server {
-    pub async fn of(control: &Control, source: &Source) -> Result<Self, FollowError> {
+    pub async fn of(control: &Control, source: &PostgresConfig) -> Result<Self, FollowError> {
         // Aurora has no position until its `wal_level` is set. The other names are those of databases that nobody's
         // tenant has: the default one, and those of the hosted services.
         let query = format!(
@@ -109,70 +127,73 @@ impl Server {
         })
     }
 
-    pub fn obstacles(&self, source: &Source, has_slot: bool) -> Vec<Obstacle> {
+    pub fn obstacles(&self, source: &PostgresConfig, has_slot: bool) -> Vec<Obstacle> {
         let mut all = Vec::new();
         let mut add = |check, reason: &str| all.push(Obstacle { check, reason: reason.to_owned() });
         if self.version < 150_000 {
-            add("version", "it needs PostgreSQL 15 or later");
+            add(Check::Version, "it needs PostgreSQL 15 or later");
         } else if loses_changes(self.version) {
             add(
-                "version",
+                Check::Version,
                 "this release of PostgreSQL can leave changes out of its stream: update it to 15.13, 16.9, 17.5 or later",
             );
         }
         if self.is_replica {
-            add("primary", "the server is a replica: give the primary, and list this one in `replicas`");
+            add(Check::Primary, "the server is a replica: give the primary, and list this one in `replicas`");
         }
         if self.wal_level != "logical" {
             let remedy = self.vendor.map_or("set it, and restart the server", Vendor::wal_level_remedy);
-            add("wal_level", &format!("`wal_level` is not `logical`: {remedy}"));
+            add(Check::WalLevel, &format!("`wal_level` is not `logical`: {remedy}"));
         }
         if !self.rights.may_replicate {
             let grant = Vendor::replication_grant(self.vendor, self.version, &escape_identifier(&source.primary.user));
             add(
-                "rights",
+                Check::Rights,
                 &format!("the user needs the REPLICATION right: {}", grant.as_deref().unwrap_or_else(|how| how)),
             );
         }
         if !self.rights.may_emit {
-            add("rights", "the user needs EXECUTE on `pg_logical_emit_message`, for the heartbeat");
+            add(Check::Rights, "the user needs EXECUTE on `pg_logical_emit_message`, for the heartbeat");
         }
         // With a wildcard, writers would wait for the follower while the follower waits for them.
         let is_own = |name: &str| name == "*" || name.eq_ignore_ascii_case(APPLICATION_NAME);
         if self.standby_names.split([' ', ',', '(', ')', '"', '\t']).any(is_own) {
             add(
-                "standbys",
+                Check::Standbys,
                 "`synchronous_standby_names` would make the follower a synchronous standby: name your standbys there, \
                  without `*` or `cacheable`",
             );
         }
         if self.vendor == Some(Vendor::Aurora) && !source.replicas.is_empty() {
-            add("replicas", "Aurora's readers do not say how far they are: set `replica_lag` in place of `replicas`");
+            add(
+                Check::Replicas,
+                "Aurora's readers do not say how far they are: set `replica_lag` in place of `replicas`",
+            );
         }
         if self.is_wal_unlimited && !source.allows_unlimited_wal && !has_slot {
             let remedy = self.vendor.map_or("set it, or set `allow_unlimited_wal`", Vendor::wal_limit_remedy);
             add(
-                "disk",
+                Check::Disk,
                 &format!("`max_slot_wal_keep_size` is unlimited, so a stopped follower could fill the disk: {remedy}"),
             );
         }
         if !self.has_free_slot && !has_slot {
-            add("slots", "all replication slots are in use: raise `max_replication_slots`, or drop a slot");
+            add(Check::Slots, "all replication slots are in use: raise `max_replication_slots`, or drop a slot");
         }
         all
     }
 
-    pub fn require_fit(&self, source: &Source, has_slot: bool) -> Result<(), FollowError> {
+    pub fn require_fit(&self, source: &PostgresConfig, has_slot: bool) -> Result<(), FollowError> {
         match self.obstacles(source, has_slot).into_iter().next() {
             // A name can lead to a replica for a moment during a failover.
-            Some(Obstacle { check: "primary", reason }) => Err(FollowError::Failed(reason)),
+            Some(Obstacle { check: Check::Primary, reason }) => Err(FollowError::Failed(reason)),
             Some(Obstacle { reason, .. }) => Err(FollowError::Refused(reason)),
             None => Ok(()),
         }
     }
 
     /// Names this run of the server with its publication. A position in the stream holds only while that stays the same.
-    pub fn identity(&self, source: &Source) -> Result<String, FollowError> {
+    pub fn identity(&self, source: &PostgresConfig) -> Result<String, FollowError> {
         let fault = match &self.publication {
             Some(Publication { oid, is_complete: true }) => return Ok(format!("{} {oid}", self.run)),
             Some(_) => "must publish all four kinds of change, without `publish_via_partition_root`",

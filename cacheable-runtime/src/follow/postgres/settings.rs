@@ -5,7 +5,7 @@ use std::time::Duration;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::address::{Address, PasswordProvider};
-use crate::base::error::Error;
+use crate::base::Error;
 
 #[derive(Clone, Default)]
 pub(crate) struct FollowSettings {
@@ -18,7 +18,7 @@ pub(crate) struct FollowSettings {
 }
 
 #[derive(Clone)]
-pub(crate) struct Source {
+pub(crate) struct PostgresConfig {
     pub(super) primary: Address,
     pub(super) replicas: Vec<Address>,
     pub(super) publication: String,
@@ -35,7 +35,7 @@ impl FollowSettings {
     }
 
     /// `None` without a URL. An in-memory cache has no `prefix`.
-    pub fn source(&self, prefix: Option<&str>, max_lag: Duration) -> Result<Option<Source>, Error> {
+    pub fn source(&self, prefix: Option<&str>, max_lag: Duration) -> Result<Option<PostgresConfig>, Error> {
         check_name("publication", self.publication())?;
         let Some(url) = &self.url else { return Ok(None) };
         let address = |url: &String| Ok(Address { provider: self.password_provider.clone(), ..Address::parse(url)? });
@@ -50,7 +50,7 @@ impl FollowSettings {
             None => temporary_slot(),
         };
         check_name("slot", &slot)?;
-        Ok(Some(Source {
+        Ok(Some(PostgresConfig {
             primary,
             // A body can read any of the hosts.
             replicas: replicas.iter().flat_map(Address::split).collect(),
@@ -63,11 +63,7 @@ impl FollowSettings {
     }
 }
 
-impl Source {
-    pub(super) fn beat_interval(&self) -> Duration {
-        (self.max_lag / 5).min(Duration::from_secs(1))
-    }
-
+impl PostgresConfig {
     pub(super) fn with_temporary_slot(&self) -> Self {
         Self { slot: temporary_slot(), is_temporary: true, ..self.clone() }
     }

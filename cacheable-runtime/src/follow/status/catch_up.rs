@@ -8,9 +8,8 @@ use tokio::time::timeout;
 
 use super::view::{Goal, View};
 use super::{Barrier, FollowStatus};
-use crate::base::error::{Error, ErrorKind};
-use crate::base::time::CoarseInstant;
-use crate::key::row_tag::table_tag;
+use crate::base::{CoarseInstant, Error, ErrorKind};
+use crate::key::table_tag;
 use crate::store::Removal;
 
 /// A follower that is further behind counts as down, whatever `max_lag` is.
@@ -50,13 +49,13 @@ impl FollowStatus {
         }
         self.start_polling();
         let mut attempt = Attempt { following: self, goal: None };
-        let goal = attempt.goal.insert(Goal { moment: self.clock.now(), barrier: None });
-        let reached = timeout(self.max_lag + Duration::from_secs(1), self.reach(goal)).await;
+        let goal = attempt.goal.insert(Goal { moment: self.config.clock.now(), barrier: None });
+        let reached = timeout(self.config.max_lag + Duration::from_secs(1), self.reach(goal)).await;
         reached.unwrap_or_else(|_| Err(self.why_behind())).map_err(|reason| {
             Error::new(ErrorKind::Unavailable, format_args!("the follower has not caught up: {reason}"))
         })?;
         // What this process holds goes by message. No message comes for a dependency that is between two tokens.
-        let has_heard = self.store.hear_all(self.redis_timeout).await;
+        let has_heard = self.store.wait_for_invalidations(self.config.redis_timeout).await;
         let view = self.view.read();
         let undecided = view.asked.iter().filter(|asked| !asked.is_decided());
         let unheard =
@@ -85,10 +84,11 @@ impl FollowStatus {
 
     /// Whether waiting for the follower is of no use.
     fn is_stalled(&self, view: &View) -> bool {
-        let now = self.clock.now();
-        let is_starting = !view.has_polled || (self.has_working_follower() && now < self.created_at + self.max_lag);
+        let now = self.config.clock.now();
+        let is_starting =
+            !view.has_polled || (self.has_working_follower() && now < self.created_at + self.config.max_lag);
         let is_behind = view.complete_at == CoarseInstant::PAST
-            || now.since(view.complete_at) > LONGEST_STALL.min(self.max_lag / 2);
+            || now.since(view.complete_at) > LONGEST_STALL.min(self.config.max_lag / 2);
         is_behind && !is_starting
     }
 
@@ -103,10 +103,10 @@ impl FollowStatus {
 
     /// Waits for the heartbeat that passes the time of this call. False if that takes longer than `max_lag`.
     pub fn passing_now(self: &Arc<Self>) -> impl Future<Output = bool> + use<> {
-        let (following, goal) = (Arc::clone(self), Goal { moment: self.clock.now(), barrier: None });
+        let (following, goal) = (Arc::clone(self), Goal { moment: self.config.clock.now(), barrier: None });
         async move {
             let has_passed = following.wait_until(|view| following.is_fresh(view) && view.has_passed(&goal));
-            timeout(following.max_lag, has_passed).await.is_ok()
+            timeout(following.config.max_lag, has_passed).await.is_ok()
         }
     }
 }

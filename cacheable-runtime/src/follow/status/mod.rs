@@ -18,18 +18,16 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::view::{Asked, FunctionId, Item, View};
-use crate::base::tasks::Tasks;
-use crate::base::time::{Clock, CoarseInstant};
+use crate::base::{CoarseInstant, Tasks};
 use crate::config::Config;
 use crate::filter::Filters;
 use crate::follow::dependency::{Declaration, Dependency, FollowedFilter};
 use crate::follow::record::{Answers, Reading, Record, State};
-use crate::function::policy::Standing;
-use crate::key::Key;
+use crate::function::Coverage;
 use crate::key::column::ValueType;
-use crate::key::row_tag::{ItemTokens, tokens_in};
+use crate::key::{ItemTokens, Key, tokens_in};
 use crate::near::NearCache;
-use crate::store::{Field, RecordCopy, RecordPart, Store, TtlHash};
+use crate::store::{Field, RecordCopy, RecordPart, SharedMap, Store};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// The follower drops a dependency that no process has asked for in this time.
@@ -47,8 +45,7 @@ const TENANTS_IN_DOUBT: &str = "it is called in a namespace, and the server has 
 
 /// A transaction that began after every commit so far.
 #[derive(Clone)]
-#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
-pub(crate) struct Barrier {
+pub struct Barrier {
     pub transaction: u32,
     /// Of the server. After a failover, an id can be used again.
     pub run: String,
@@ -86,13 +83,8 @@ pub(crate) struct FollowStatus {
     store: Store,
     near: Arc<NearCache>,
     filters: Arc<Filters>,
-    max_lag: Duration,
-    replica_lag: Duration,
-    redis_timeout: Duration,
-    first_wait: Duration,
-    tenants_share_database: bool,
+    config: Config,
     created_at: CoarseInstant,
-    clock: Clock,
     tasks: Tasks,
 }
 
@@ -134,38 +126,33 @@ impl FollowStatus {
             store,
             near,
             filters,
-            max_lag: config.max_lag,
-            replica_lag: config.replica_lag,
-            redis_timeout: config.redis_timeout,
-            first_wait: config.first_wait,
-            tenants_share_database: config.tenants_share_database,
+            config: config.clone(),
             created_at: config.clock.now(),
-            clock: config.clock,
             tasks,
         }
     }
 
     /// The first call asks the follower for what the function reads.
-    pub fn standing(self: &Arc<Self>, asker: Asker<'_>) -> (Standing, Tokens) {
+    pub fn coverage(self: &Arc<Self>, asker: Asker<'_>) -> (Coverage, Tokens) {
         let view = self.view.read();
         let Some(items) = view.functions.get(&asker.id()) else {
             drop(view);
             self.ask(asker);
-            return self.standing(asker);
+            return self.coverage(asker);
         };
         let tokens = items.iter().map(|item| view.tokens_of(item)).collect();
         let (Some(tokens), false) = (tokens, self.may_read_another_database(&view, asker)) else {
-            return (Standing::Unfollowed, Tokens::new());
+            return (Coverage::Unfollowed, Tokens::new());
         };
         let are_decided = items.iter().flat_map(Item::places).all(|place| view.asked[place].is_decided());
         let is_current = are_decided && self.is_current(&view);
-        (if is_current { Standing::Current { connections: view.connections } } else { Standing::Lapsed }, tokens)
+        (if is_current { Coverage::Current { connections: view.connections } } else { Coverage::Lapsed }, tokens)
     }
 
     /// Nothing shows which database a body asks, and a database for each tenant is common.
     fn may_read_another_database(&self, view: &View, asker: Asker<'_>) -> bool {
         asker.is_in_namespace
-            && !self.tenants_share_database
+            && !self.config.tenants_share_database
             && view.record.as_ref().is_some_and(|record| record.has_neighbours)
     }
 
@@ -181,12 +168,12 @@ impl FollowStatus {
     /// For `replica_lag`: a new token is an eviction too. Gives the time from `since` until every replica has the cause of the
     /// first of these tags' tokens.
     pub fn lag_left(&self, tags: &[Key], since: CoarseInstant) -> Option<Duration> {
-        if self.replica_lag.is_zero() {
+        if self.config.replica_lag.is_zero() {
             return None;
         }
         let (tokens, view) = (tokens_in(tags), self.view.read());
         let issued = tokens.iter().filter_map(|token| view.tokens.get(token)).filter(|&&at| at != CoarseInstant::PAST);
-        issued.map(|&at| (at + self.replica_lag).since(since)).filter(|left| !left.is_zero()).min()
+        issued.map(|&at| (at + self.config.replica_lag).since(since)).filter(|left| !left.is_zero()).min()
     }
 
     /// An entry can depend on `reads` that this process has never met. Gives the time by which the record has been read, or
@@ -196,7 +183,10 @@ impl FollowStatus {
             return None;
         }
         self.start_polling();
-        timeout(self.first_wait, self.wait_until(|view| view.has_polled)).await.ok().map(|()| self.clock.now())
+        timeout(self.config.first_wait, self.wait_until(|view| view.has_polled))
+            .await
+            .ok()
+            .map(|()| self.config.clock.now())
     }
 
     fn is_current(&self, view: &View) -> bool {
@@ -206,12 +196,12 @@ impl FollowStatus {
     fn is_fresh(&self, view: &View) -> bool {
         view.record.is_some()
             && view.complete_at != CoarseInstant::PAST
-            && self.clock.now() + CoarseInstant::LAG < view.complete_at + self.max_lag
+            && self.config.clock.now() + CoarseInstant::LAG < view.complete_at + self.config.max_lag
             && view.connections == self.store.connections()
     }
 
     fn ask(self: &Arc<Self>, asker: Asker<'_>) {
-        let (function, now) = (asker.declaration.site.name(), self.clock.now());
+        let (function, now) = (asker.declaration.site.name(), self.config.clock.now());
         let mut unused_types = asker.types.iter();
         let view = &mut *self.view.write();
         let mut items = Vec::new();
@@ -244,8 +234,9 @@ impl FollowStatus {
             let open =
                 view.asked_by(asker.id()).filter(|asked| !asked.is_decided() && !self.is_over_limit(view, asked));
             let may_come = !view.has_polled || self.is_fresh(view) || self.has_working_follower();
-            let deadline = open.map(|asked| asked.first_asked_at + self.first_wait).max().filter(|_| may_come)?;
-            Some(deadline.since(self.clock.now())).filter(|left| !left.is_zero() && self.can_have_follower())
+            let deadline =
+                open.map(|asked| asked.first_asked_at + self.config.first_wait).max().filter(|_| may_come)?;
+            Some(deadline.since(self.config.clock.now())).filter(|left| !left.is_zero() && self.can_have_follower())
         };
         let limit = time_left(&self.view.read());
         if let Some(limit) = limit {
@@ -279,7 +270,9 @@ impl FollowStatus {
     }
 
     fn is_over_limit(&self, view: &View, asked: &Asked) -> bool {
-        asked.state.is_none() && asked.requested_at == CoarseInstant::PAST && self.clock.now() < view.is_full_until
+        asked.state.is_none()
+            && asked.requested_at == CoarseInstant::PAST
+            && self.config.clock.now() < view.is_full_until
     }
 
     /// Another service may follow its own database under this prefix. A process without `follow` cannot tell.
@@ -306,7 +299,7 @@ impl FollowStatus {
     pub fn progress(&self) -> Option<Progress> {
         let view = self.view.read();
         let retained_bytes = view.record.as_ref().map_or(0, |record| record.retained_bytes);
-        let lag = self.clock.now().since(view.complete_at);
+        let lag = self.config.clock.now().since(view.complete_at);
         (view.complete_at != CoarseInstant::PAST).then_some(Progress { lag, retained_bytes })
     }
 
@@ -336,9 +329,10 @@ impl FollowStatus {
                     }
                 };
                 tokio::select! {
-                    () = following.is_wanted.notified() => {}
-                    () = pause => {}
-                }
+                biased;
+                                    () = following.is_wanted.notified() => {}
+                                    () = pause => {}
+                                }
             }
         });
     }
@@ -348,7 +342,6 @@ impl FollowStatus {
     }
 
     /// For this process's own follower, whose store may carry no messages.
-    #[cfg(feature = "postgres")]
     pub fn note_written(&self) {
         if !self.store.is_shared() || self.is_hurried() {
             self.is_wanted.notify_one();
@@ -357,14 +350,14 @@ impl FollowStatus {
 
     /// If the store does not answer, the last view stays until it is too old.
     async fn poll(&self) {
-        let (sent_at, connections) = (self.clock.now(), self.store.connections());
+        let (sent_at, connections) = (self.config.clock.now(), self.store.connections());
         let known = self.view.read().answers.version.clone();
         if let Ok(copies) = self.store.read_record(RecordPart::Changes(&known)).await {
             let reading = Reading::of(&copies).filter(|reading| self.is_of_own_database(&reading.record));
             let redis_now = copies.iter().map(|copy| copy.now).min().unwrap_or(0);
             let view = &mut *self.view.write();
             if !self.is_current(view) {
-                view.current_since = self.clock.now();
+                view.current_since = self.config.clock.now();
             }
             let (record, answers) = match reading {
                 Some(Reading { record, lag, answers }) => {
@@ -374,7 +367,7 @@ impl FollowStatus {
                 None => (None, Some(Answers::default())),
             };
             if let Some(answers) = answers {
-                view.take_answers(answers, self.clock.now(), redis_now);
+                view.take_answers(answers, self.config.clock.now(), redis_now);
             }
             (view.record, view.connections) = (record, connections);
             if view.owed.as_ref().is_some_and(|goal| view.has_passed(goal)) {
@@ -388,9 +381,9 @@ impl FollowStatus {
     }
 
     async fn renew_requests(&self) {
-        let now = self.clock.now();
+        let now = self.config.clock.now();
         for (place, request) in self.due_requests(now) {
-            let Ok(answer) = self.store.write_field(TtlHash::Dependencies, request).await else { return };
+            let Ok(answer) = self.store.write_field(SharedMap::Dependencies, request).await else { return };
             let mut view = self.view.write();
             view.asked[place].requested_at = if answer.is_some() { now } else { CoarseInstant::PAST };
             if answer.is_none() {

@@ -5,10 +5,10 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::Barrier;
-use crate::base::time::CoarseInstant;
+use crate::base::CoarseInstant;
 use crate::follow::dependency::Dependency;
 use crate::follow::record::{Answers, Record, State};
-use crate::key::row_tag::ItemTokens;
+use crate::key::ItemTokens;
 
 /// The address of a function's `reads`, and a hash of their types, which a generic function can vary.
 pub(super) type FunctionId = (usize, u64);

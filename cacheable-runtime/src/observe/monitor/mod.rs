@@ -4,7 +4,6 @@ mod alarm;
 mod top_k;
 
 use std::borrow::Borrow;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,10 +14,9 @@ pub use self::alarm::Alarm;
 use self::alarm::Detector;
 pub(crate) use self::top_k::TopK;
 pub use self::top_k::{Ranked, rank};
-use crate::base::error::Error;
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, Error};
 use crate::config::call_hook;
-use crate::control::callers::Caller;
+use crate::control::Caller;
 use crate::key::Key;
 use crate::observe::stats::{Counts, Stats};
 
@@ -96,11 +94,7 @@ impl Monitor {
     }
 }
 
-impl fmt::Debug for Monitor {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Monitor").field("window", &self.window).finish_non_exhaustive()
-    }
-}
+crate::base::debug!(Monitor, |this| window: this.window);
 
 /// What this process has been asked for lately, most frequent first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -6,8 +6,7 @@ use fastbloom::BloomFilter;
 use foldhash::HashMap;
 use parking_lot::RwLock;
 
-use crate::base::error::Error;
-use crate::base::time::CoarseInstant;
+use crate::base::{CoarseInstant, Error};
 use crate::store::filter_layout::{FilterStatus, Layout, Members};
 use crate::store::types::Membership;
 

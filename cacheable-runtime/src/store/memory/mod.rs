@@ -5,10 +5,11 @@
 
 mod filter;
 mod queues;
-mod ttl_hash;
+mod record;
+mod shared_map;
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -18,20 +19,19 @@ use parking_lot::{Mutex, MutexGuard};
 
 use self::filter::MemoryFilter;
 use self::queues::Queues;
-use self::ttl_hash::MemoryHash;
+pub(super) use self::record::MemoryRecord;
+pub(super) use self::shared_map::MemoryMap;
+use super::lease::Turns;
 use super::types::{
-    EntryId, Flaw, Found, LockAttempt, LockRequest, Part, RecordCopy, RecordPart, Removal, Saved, Seen, TagState,
-    TtlChange, Writer,
+    EntryId, Flaw, Found, LockAttempt, LockRequest, Part, RecordPart, Removal, Saved, Seen, TagState, TtlChange, Writer,
 };
 use super::waiters::QueueSignals;
 use super::{HEARTBEAT_TTL, marks};
-use crate::base::error::BoxError;
-use crate::base::time::{Clock, CoarseInstant, millis};
+use crate::base::{BoxError, Clock, CoarseInstant, millis, sweep};
 use crate::config::Config;
 use crate::entry::{EntrySpec, Loaded};
-use crate::function::policy::{Policy, Ttls};
-use crate::function::reason::Reason;
-use crate::inputs::tags::TagCells;
+use crate::function::{Policy, Reason, Ttls};
+use crate::inputs::TagCells;
 use crate::key::Key;
 use crate::table::{Entry, Lifetime, Table};
 
@@ -47,10 +47,11 @@ pub(crate) struct MemoryStore {
     clock: Clock,
     max_hold: Duration,
     filters: Mutex<HashMap<String, Arc<MemoryFilter>>>,
+    pub(super) turns: Turns,
     pub(super) queues: Queues,
     pub(super) queue_signals: QueueSignals,
-    pub(super) hashes: [MemoryHash; 3],
-    record: Mutex<Vec<u8>>,
+    pub(super) maps: Mutex<[MemoryMap; 3]>,
+    record: Mutex<MemoryRecord>,
 }
 
 /// What decides who may store.
@@ -64,14 +65,6 @@ struct Guards {
     holds: HashMap<(Key, Part), CoarseInstant>,
     /// For `replica_lag`, on the table's clock: when each ends, oldest first.
     marks: HashMap<(Key, Part), VecDeque<CoarseInstant>>,
-}
-
-/// Sweeping just before the map would grow keeps it in proportion to the keys whose time has not come.
-fn sweep<K: Eq + Hash, T>(map: &mut HashMap<K, T>, is_live: impl Fn(&T) -> bool) {
-    if map.len() == map.capacity() {
-        map.retain(|_, value| is_live(value));
-        map.reserve(map.len());
-    }
 }
 
 pub(crate) struct Lock {
@@ -96,9 +89,10 @@ impl MemoryStore {
             clock: config.clock,
             max_hold: config.max_hold,
             filters: Mutex::default(),
+            turns: Turns::default(),
             queues: Queues::default(),
             queue_signals: QueueSignals::default(),
-            hashes: Default::default(),
+            maps: Default::default(),
             record: Mutex::default(),
         }
     }
@@ -163,7 +157,7 @@ impl MemoryStore {
     pub(super) fn lock(self: &Arc<Self>, spec: &EntrySpec, request: LockRequest<'_>) -> LockAttempt<Lock> {
         let now = self.clock.now();
         // In this order: a hold is there before its tag is removed.
-        let (tags, has_tag_on_hold) = (self.table.capture_tags(&spec.tags), self.tag_state(&spec.tags).is_on_hold);
+        let (tags, has_tag_on_hold) = (self.table.tags.capture(&spec.tags), self.tag_state(&spec.tags).is_on_hold);
         let mut guards = self.guards(&spec.key);
         if let LockRequest::Load { rejected, respects_cooldown, .. } = request {
             let is_new = |seen: &Seen| rejected.is_none_or(|rejected| rejected.write_id != seen.id().write_id);
@@ -216,6 +210,7 @@ impl MemoryStore {
     }
 
     pub fn remove(&self, key: &Key, removal: Removal) {
+        self.table.tags.log.note(key, self.table.now());
         let mut guards = self.guards(key);
         self.mark(&mut guards, key, removal.lag_mark());
         if !removal.is_of_tag() {
@@ -256,9 +251,7 @@ impl MemoryStore {
     }
 
     fn remove_tags(&self, key: &Key, removal: Removal) {
-        for tag in removal.tags(key) {
-            if removal.is_of_tag() { self.table.evict_tag(&tag) } else { self.table.evict_tag_unlogged(&tag) }
-        }
+        removal.tags(key).for_each(|tag| self.table.tags.evict(&tag));
     }
 
     pub(super) fn remove_if_current(&self, key: &Key, id: &EntryId) -> bool {
@@ -305,27 +298,8 @@ impl MemoryStore {
         drop(removed);
     }
 
-    /// With `new`, it replaces the record first. There is only one follower to write it.
-    pub(super) fn record_copy(&self, part: RecordPart<'_>) -> RecordCopy {
-        let record = self.record.lock();
-        let mut copy = RecordCopy {
-            place: String::new(),
-            bytes: record.get(..RecordCopy::HEAD_BYTES).unwrap_or_default().to_vec(),
-            now: millis(self.clock.now().since(CoarseInstant::PAST)),
-        };
-        if matches!(part, RecordPart::Changes(known) if copy.answers_version() != known.as_bytes()) {
-            copy.bytes.clone_from(&record);
-        }
-        copy
-    }
-
-    #[cfg(feature = "postgres")]
-    pub(super) fn replace_record(&self, new: Vec<u8>) -> RecordCopy {
-        match (&mut *self.record.lock(), new.len()) {
-            (record, RecordCopy::HEAD_BYTES) if record.len() > new.len() => record[..new.len()].copy_from_slice(&new),
-            (record, _) => *record = new,
-        }
-        self.record_copy(RecordPart::Head)
+    pub(super) fn exchange_record(&self, part: RecordPart<'_>, change: Option<(&[u8], &[u8])>) -> (Vec<u8>, u64) {
+        (self.record.lock().exchange(part, change), millis(self.clock.now().since(CoarseInstant::PAST)))
     }
 
     /// `None` until its first rebuild begins.

@@ -14,16 +14,11 @@ use crate::store::types::StoreResult;
 impl Redis {
     pub fn primaries(&self) -> Vec<Primary> {
         let describe = |node: &Node| Primary {
-            place: self.place_of(node),
+            place: if self.is_cluster() { node.hash_tag.lock().clone() } else { "0".to_owned() },
             connection: node.is_up().then(|| node.generation()),
             is_trusted: node.is_trusted(),
         };
         self.topology.primaries().iter().map(|node| describe(node)).collect()
-    }
-
-    /// A hash tag that leads to the primary, whichever server that is.
-    pub(super) fn place_of(&self, node: &Node) -> String {
-        if self.is_cluster() { node.hash_tag.lock().clone() } else { "0".to_owned() }
     }
 
     pub fn primaries_changed(&self) -> &Notify {

@@ -3,35 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
-
 use super::Redis;
 use super::marks::markable;
 use super::pubsub::event_of;
 use super::script::{script, ttl_argument};
-use crate::base::time::millis;
+use crate::base::millis;
 use crate::key::Key;
-use crate::redis_client::fetched::Read;
-use crate::redis_client::{Answer, Operation, Priority, ScriptCall};
-use crate::store::types::{Part, Removal, StoreError, StoreResult, TtlChange};
+use crate::redis_client::ScriptCall;
+use crate::store::remote::Server;
+use crate::store::types::{Part, Removal, Reply, StoreError, StoreResult, TtlChange};
 
 impl Redis {
-    /// Joins the next pipeline's `MGET`. A key of the wrong type reads as missing.
-    pub(super) fn fetch(
-        &self,
-        key: &Key,
-        part: Part,
-        tags: &[Key],
-        expected_bytes: usize,
-    ) -> impl Future<Output = StoreResult<Read>> + use<> {
-        let others = tags.iter().map(|tag| self.names.of_tag(tag)).collect();
-        let read = Operation::Get { name: self.names.of(key, part), others, expected_bytes };
-        self.topology.send(key.as_bytes(), read, Priority::InOrder).map_ok(Answer::into_read).err_into()
-    }
-
     /// For the operator's tool.
     pub async fn read(&self, key: &Key, part: Part) -> StoreResult<Option<Vec<u8>>> {
-        Ok(self.fetch(key, part, &[], 0).await?.value.map(|fetched| fetched.bytes().to_vec()))
+        Ok(self.get(key, part, &[], 0).await?.value.map(|fetched| fetched.bytes().to_vec()))
     }
 
     /// The time that a key has left, if it exists: `Duration::MAX` for no expiry.
@@ -42,7 +27,7 @@ impl Redis {
     }
 
     /// Queued at once, ahead of any later read.
-    pub fn remove(self: &Arc<Self>, key: &Key, removal: Removal) -> impl Future<Output = StoreResult<()>> + use<> {
+    pub fn remove(self: &Arc<Self>, key: &Key, removal: Removal) -> impl Reply<()> + use<> {
         let script = markable!("evict"; grouped, ordered);
         let call = self.marking(script, key, removal.parts(), removal.lag_mark(), announcing(removal));
         let at_once = self.call(key.as_bytes(), call);

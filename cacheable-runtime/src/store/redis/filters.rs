@@ -6,9 +6,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use super::Redis;
 use super::script::script;
-use crate::base::error::Error;
-use crate::base::random::token;
-use crate::base::time::millis;
+use crate::base::{Error, millis, token};
 use crate::redis_client::{Name, Operation};
 use crate::store::filter_layout::{FilterStatus, Layout, Members, SHARDS};
 use crate::store::remote::Server;

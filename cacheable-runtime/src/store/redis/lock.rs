@@ -12,29 +12,23 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use super::Redis;
 use super::marks::markable;
 use super::script::{script, ttl_argument};
-use crate::base::time::{CoarseInstant, millis};
+use crate::base::{CoarseInstant, millis};
 use crate::format::{FIXED_BYTES, TIMES_OFFSET};
-use crate::function::policy::Ttls;
+use crate::function::Ttls;
 use crate::key::Key;
-use crate::redis_client::fetched::Read;
-use crate::redis_client::pipelined::pipelined;
-use crate::redis_client::{Priority, ScriptCall, parse};
+use crate::redis_client::{Operation, Priority, Read, ScriptCall, parse, pipelined};
 use crate::store::held_locks::{HeldLocks, Renewal};
-use crate::store::remote::Server;
-use crate::store::types::{LockAttempt, LockRequest, Part, StoreError, StoreResult, Writer};
+use crate::store::remote::{Grant, Server};
+use crate::store::types::{LockAttempt, LockRequest, Part, Reply, StoreError, StoreResult, Writer};
 
 /// Keeps a great many renewals from crowding callers out of the queue.
 const RENEWALS_AT_ONCE: usize = 1000;
 
 impl Server for Redis {
-    fn get(
-        &self,
-        key: &Key,
-        part: Part,
-        tags: &[Key],
-        expected_bytes: usize,
-    ) -> impl Future<Output = StoreResult<Read>> + Send + use<> {
-        self.fetch(key, part, tags, expected_bytes)
+    fn get(&self, key: &Key, part: Part, tags: &[Key], expected_bytes: usize) -> impl Reply<Read> + use<> {
+        let others = tags.iter().map(|tag| self.names.of_tag(tag)).collect();
+        let read = Operation::Get { name: self.names.of(key, part), others, expected_bytes };
+        self.topology.send(key.as_bytes(), read, Priority::InOrder).map(|answer| Ok(answer?.into_read()))
     }
 
     fn lock(
@@ -43,20 +37,7 @@ impl Server for Redis {
         name: &str,
         request: LockRequest<'_>,
         expected_bytes: usize,
-    ) -> impl Future<Output = StoreResult<LockAttempt<String, Vec<u8>>>> + Send + use<> {
-        let (rejected, flags) = match request {
-            LockRequest::Load { rejected, will_wait, respects_cooldown } => {
-                let flags = match (will_wait, respects_cooldown) {
-                    (false, false) => "l",
-                    (true, false) => "lw",
-                    (false, true) => "lr",
-                    (true, true) => "lwr",
-                };
-                (rejected.filter(|id| !id.needs_recheck), flags)
-            }
-            LockRequest::Put => (None, "s"),
-            LockRequest::Lease { will_wait } => (None, if will_wait { "wr" } else { "r" }),
-        };
+    ) -> impl Reply<Grant> + use<> {
         let (script, parts): (_, &[Part]) = match request {
             LockRequest::Lease { .. } => {
                 (script!("layout", "group", "obstacle", "lease"; grouped), &[Part::Lease, Part::Counter])
@@ -67,17 +48,11 @@ impl Server for Redis {
             ),
         };
         let call = script.call(&self.names_of(key, parts)).moving(expected_bytes);
-        let call = call.arg(name).arg(rejected.map_or(&[][..], |id| id.header())).arg(flags);
+        let call = call.arg(name).arg(request.rejected().unwrap_or_default()).arg(request.flags());
         self.call(key.as_bytes(), call.into()).map(|answer| parse_attempt(answer?))
     }
 
-    fn store(
-        &self,
-        key: &Key,
-        token: &str,
-        entry: Option<(&[u8], Ttls)>,
-        writer: Writer,
-    ) -> impl Future<Output = StoreResult<bool>> + Send + use<> {
+    fn store(&self, key: &Key, token: &str, entry: Option<(&[u8], Ttls)>, writer: Writer) -> impl Reply<bool> + use<> {
         let add_arguments = |call: ScriptCall| {
             let call = call.arg(token).arg(match writer {
                 Writer::Load { .. } => "load",
@@ -100,13 +75,9 @@ impl Server for Redis {
         self.call(key.as_bytes(), operation)
     }
 
-    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) {
-        let released = self.send_release(key, part, token, cooldown);
-        self.tasks.spawn_drained(async { drop(released.await) });
-    }
-
-    async fn free(&self, key: &Key, part: Part, token: &str) -> StoreResult<()> {
-        self.send_release(key, part, token, Duration::ZERO).await
+    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) -> impl Reply<()> + use<> {
+        let call = script!("layout", "group", "release"; grouped).call(&[self.names.of(key, part)]);
+        self.call(key.as_bytes(), call.arg(token).arg(millis(cooldown)).into())
     }
 
     fn tag(
@@ -115,7 +86,7 @@ impl Server for Redis {
         (token, hold): (Part, Part),
         ttl: Duration,
         offered: Option<String>,
-    ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<> {
+    ) -> impl Reply<Option<Vec<u8>>> + use<> {
         let call =
             script!("group", "tag"; grouped, reading).call(&[token, hold].map(|part| self.names.of(subject, part)));
         self.call(subject.as_bytes(), call.arg(offered.unwrap_or_default()).arg(ttl_argument(ttl)).into())
@@ -144,7 +115,7 @@ impl Server for Redis {
     }
 }
 
-fn parse_attempt(answer: Value) -> StoreResult<LockAttempt<String, Vec<u8>>> {
+fn parse_attempt(answer: Value) -> StoreResult<Grant> {
     let (kind, detail): (String, Value) = match answer {
         token @ Value::BulkString(_) => return Ok(LockAttempt::Granted(parse(token)?)),
         obstacle => parse(obstacle)?,
@@ -158,17 +129,6 @@ fn parse_attempt(answer: Value) -> StoreResult<LockAttempt<String, Vec<u8>>> {
 }
 
 impl Redis {
-    fn send_release(
-        &self,
-        key: &Key,
-        part: Part,
-        token: &str,
-        cooldown: Duration,
-    ) -> impl Future<Output = StoreResult<()>> + use<> {
-        let call = script!("layout", "group", "release"; grouped).call(&[self.names.of(key, part)]);
-        self.call(key.as_bytes(), call.arg(token).arg(millis(cooldown)).into())
-    }
-
     pub(super) async fn renew_locks(self: Arc<Self>) {
         let period = self.held_locks.watchdog_interval();
         let mut rounds = interval(period);

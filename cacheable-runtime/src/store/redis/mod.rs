@@ -13,8 +13,8 @@ mod pubsub;
 mod queue;
 mod record;
 mod script;
+mod shared_map;
 mod tag_search;
-mod ttl_hash;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,12 +27,9 @@ use redis::FromRedisValue;
 pub use self::doctor::{Finding, Severity};
 use self::key_names::{KeyNames, RANGES};
 use super::held_locks::HeldLocks;
-use super::types::{Health, StoreResult};
+use super::types::{Health, Reply};
 use super::waiters::{QueueSignals, Waiters};
-use crate::base::error::Error;
-use crate::base::random::token;
-use crate::base::tasks::Tasks;
-use crate::base::time::millis;
+use crate::base::{Error, Tasks, millis, token};
 use crate::config::Config;
 use crate::key::Key;
 pub use crate::redis_client::Credentials;
@@ -69,7 +66,7 @@ impl Redis {
         let origin = token();
         let range_channels = match location {
             Location::Cluster(_) => (0..RANGES).map(|range| names.range_events(range)).collect(),
-            _ => vec![String::new()],
+            _ => vec![names.events.clone()],
         };
         // `group.lua` names them.
         let arguments =
@@ -80,7 +77,7 @@ impl Redis {
                 .await?,
             names,
             origin,
-            held_locks: HeldLocks::new(config),
+            held_locks: HeldLocks::new(config, tasks.clone()),
             replica_lag: config.replica_lag,
             void_until: AtomicU64::new(0),
             waiters: Arc::default(),
@@ -137,11 +134,7 @@ impl Redis {
     }
 
     /// Queues a command for the node of the keys that have `hash_tag` between their braces.
-    fn call<T: FromRedisValue>(
-        &self,
-        hash_tag: &[u8],
-        operation: Operation,
-    ) -> impl Future<Output = StoreResult<T>> + use<T> {
+    fn call<T: FromRedisValue>(&self, hash_tag: &[u8], operation: Operation) -> impl Reply<T> + use<T> {
         self.topology.call(hash_tag, operation).err_into()
     }
 }

@@ -1,8 +1,8 @@
 //! Hearing other processes: their invalidations, and the locks that they free.
 //!
-//! One connection, to any primary, hears the channel that all messages go to. On Cluster they reach it over the bus,
-//! which can lose some without a sign. So an invalidation also goes to the channel of its range of slots, and a process
-//! with local copies hears each range on the primary that owns it. Neither that message nor its heartbeat needs the bus.
+//! One connection, to any primary, hears all messages. On Cluster they reach it over the bus, which can lose some without a
+//! sign. So there an invalidation goes to the channel of its range of slots, and a process with local copies also hears each
+//! range on the primary that owns it. Neither that message nor its heartbeat needs the bus.
 
 use std::future::poll_fn;
 use std::sync::{Arc, Weak};
@@ -21,15 +21,12 @@ use tokio::time::sleep;
 use super::Redis;
 use super::key_names::RANGES;
 use super::script::script;
-use crate::base::random::token;
-use crate::base::time::{Clock, Throttle};
+use crate::base::{Backoff, Clock, Throttle, token};
 use crate::key::Key;
 use crate::redis_client::{ConnectError, Node, Priority, RequestError, is_crowded, parse, range_of};
-use crate::store::heartbeat::{Coverage, Heartbeat, Lost, Subscription};
+use crate::store::heartbeat::{Continuity, Heartbeat, Lost, Subscription};
 use crate::store::types::{Listener, Removal};
 
-const LEAST_RETRY_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
 /// A message is a letter, the sender's origin, and a key. The scripts also send `w`, for a lock that is free.
@@ -58,8 +55,8 @@ impl Redis {
     }
 
     async fn stay_subscribed(self: Arc<Self>, heartbeat: Heartbeat) {
-        let (mut pause, mut was_refused) = (LEAST_RETRY_PAUSE, false);
-        let warnings = Throttle::default();
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+        let (warnings, mut was_refused) = (Throttle::default(), false);
         loop {
             let problem = self.subscribe_once(&heartbeat).await;
             let had_worked = self.waiters.is_subscribed();
@@ -74,16 +71,18 @@ impl Redis {
             *self.subscription_problem.lock() = problem.to_string();
             heartbeat.stop();
             // Without a primary nothing was tried.
-            let starts_over = had_worked || !self.is_any_reachable();
-            pause = if starts_over { LEAST_RETRY_PAUSE } else { LONGEST_RETRY_PAUSE.min(pause * 2) };
-            sleep(if is_refused { PAUSE_AFTER_REFUSAL } else { pause }).await;
+            if had_worked || !self.is_any_reachable() {
+                backoff.reset();
+            }
+            sleep(if is_refused { PAUSE_AFTER_REFUSAL } else { backoff.next_pause() }).await;
         }
     }
 
     /// Says why it has ended.
     async fn subscribe_once(&self, heartbeat: &Heartbeat) -> ConnectError {
         let Some(node) = fastrand::choice(self.reachable_primaries()) else { return no_primary() };
-        let channels = vec![self.names.events.clone(), self.names.heartbeat(&self.origin)];
+        let mut channels = vec![self.names.events.clone(), self.names.heartbeat(&self.origin)];
+        channels.extend((0..if self.is_cluster() { RANGES } else { 0 }).map(|range| self.names.range_events(range)));
         let subscriber = match self.open_link(Arc::clone(&node), channels).await {
             Ok(link) => Subscriber::new(self, heartbeat.listener.clone(), link),
             Err(problem) => return problem,
@@ -151,7 +150,7 @@ struct Link {
 struct Subscriber<'a> {
     redis: &'a Redis,
     listener: Weak<dyn Listener>,
-    /// The first hears the channel of all messages. The others hear ranges of slots.
+    /// The first hears all messages. The others hear ranges of slots.
     links: Mutex<Vec<Link>>,
     /// The last heartbeat that has come back as a message.
     echo: watch::Sender<Option<String>>,
@@ -238,7 +237,7 @@ impl<'a> Subscriber<'a> {
 impl Subscription for Subscriber<'_> {
     type Error = ConnectError;
 
-    async fn cover_primaries(&self) -> Result<Coverage, ConnectError> {
+    async fn cover_primaries(&self) -> Result<Continuity, ConnectError> {
         let redis = self.redis;
         let primaries = Some(redis.reachable_primaries()).filter(|all| !all.is_empty()).ok_or_else(no_primary)?;
         let mut missing: Vec<(Arc<Node>, Vec<String>)> = primaries
@@ -256,7 +255,7 @@ impl Subscription for Subscriber<'_> {
         is_unbroken &= self.links.lock().extract_if(1.., is_obsolete).count() == 0 && missing.is_empty();
         let opened = try_join_all(missing.into_iter().map(|(node, channels)| redis.open_link(node, channels))).await?;
         self.links.lock().extend(opened);
-        Ok(if is_unbroken { Coverage::Unbroken } else { Coverage::New })
+        Ok(if is_unbroken { Continuity::Unbroken } else { Continuity::New })
     }
 
     async fn heartbeat(&self) -> Result<(), ConnectError> {

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use redis::{Cmd, Value};
+use redis::Cmd;
+use redis::streams::{
+    StreamAutoClaimOptions, StreamAutoClaimReply, StreamId, StreamMaxlen, StreamReadOptions, StreamReadReply,
+};
 
 use super::Redis;
-use crate::base::time::millis;
-use crate::redis_client::{RefusalKind, parse};
+use crate::base::millis;
+use crate::redis_client::RefusalKind;
 use crate::store::types::{QUEUE_CAPACITY, QueuedReload, StoreError, StoreResult};
 
 const GROUP: &str = "loaders";
@@ -30,34 +33,22 @@ impl Redis {
     }
 
     pub async fn post_reload(&self, queue: &str, argument: &[u8]) -> StoreResult<()> {
-        self.on_queue(queue, |stream| {
-            redis::cmd("XADD")
-                .arg(stream)
-                .arg("MAXLEN")
-                .arg(QUEUE_CAPACITY)
-                .arg("*")
-                .arg("argument")
-                .arg(argument)
-                .take()
-        })
-        .await
+        let limit = StreamMaxlen::Equals(QUEUE_CAPACITY);
+        self.on_queue(queue, |stream| Cmd::xadd_maxlen(stream, limit, "*", &[("argument", argument)])).await
     }
 
     /// Redis looks at only ten pending messages for each that is asked for, so this follows its cursor.
     async fn claim_abandoned(&self, queue: &str, count: usize, timeout: Duration) -> StoreResult<Vec<QueuedReload>> {
         let mut cursor = START.to_owned();
         for _ in 0..QUEUE_CAPACITY {
-            let claim = |stream: &[u8]| {
-                let mut command = redis::cmd("XAUTOCLAIM");
-                command.arg(stream).arg(GROUP).arg(CONSUMER).arg(millis(timeout)).arg(&cursor);
-                command.arg("COUNT").arg(count).take()
-            };
-            let mut answer = self.on_queue::<Vec<Value>>(queue, claim).await?.into_iter();
-            cursor = parse(answer.next().ok_or(StoreError::BadReply)?)?;
-            let claimed = messages(answer.next());
-            if !claimed.is_empty() || cursor == START {
-                return Ok(claimed);
+            let options = StreamAutoClaimOptions::default().count(count);
+            let claim =
+                |stream: &[u8]| Cmd::xautoclaim_options(stream, GROUP, CONSUMER, millis(timeout), &cursor, options);
+            let StreamAutoClaimReply { next_stream_id, claimed, .. } = self.on_queue(queue, claim).await?;
+            if !claimed.is_empty() || next_stream_id == START {
+                return Ok(claimed.into_iter().map(reload).collect());
             }
+            cursor = next_stream_id;
         }
         Ok(Vec::new())
     }
@@ -65,10 +56,7 @@ impl Redis {
     pub async fn take_reloads(&self, queue: &str, count: usize, timeout: Duration) -> StoreResult<Vec<QueuedReload>> {
         let abandoned = match self.claim_abandoned(queue, count, timeout).await {
             Err(StoreError::Refused(refusal)) if refusal.kind == RefusalKind::NoGroup => {
-                let create = |stream: &[u8]| {
-                    redis::cmd("XGROUP").arg("CREATE").arg(stream).arg(GROUP).arg(0).arg("MKSTREAM").take()
-                };
-                self.on_queue::<()>(queue, create).await?;
+                self.on_queue::<()>(queue, |stream| Cmd::xgroup_create_mkstream(stream, GROUP, 0)).await?;
                 Vec::new()
             }
             claimed => claimed?,
@@ -76,32 +64,18 @@ impl Redis {
         if !abandoned.is_empty() {
             return Ok(abandoned);
         }
-        let read = |stream: &[u8]| {
-            redis::cmd("XREADGROUP")
-                .arg("GROUP")
-                .arg(GROUP)
-                .arg(CONSUMER)
-                .arg("COUNT")
-                .arg(count)
-                .arg("STREAMS")
-                .arg(stream)
-                .arg(">")
-                .take()
-        };
-        let streams: Vec<Value> = self.on_queue(queue, read).await?;
-        Ok(messages(streams.into_iter().next().and_then(|stream| stream.into_sequence().ok()?.pop())))
+        let options = StreamReadOptions::default().group(GROUP, CONSUMER).count(count);
+        let StreamReadReply { keys } =
+            self.on_queue(queue, |stream| Cmd::xread_options(&[stream], &[">"], &options)).await?;
+        Ok(keys.into_iter().flat_map(|stream| stream.ids).map(reload).collect())
     }
 
     pub async fn finish_reload(&self, queue: &str, id: &str) -> StoreResult<()> {
-        self.on_queue::<()>(queue, |stream| redis::cmd("XACK").arg(stream).arg(GROUP).arg(id).take()).await?;
-        self.on_queue(queue, |stream| redis::cmd("XDEL").arg(stream).arg(id).take()).await
+        self.on_queue::<()>(queue, |stream| Cmd::xack(stream, GROUP, &[id])).await?;
+        self.on_queue(queue, |stream| Cmd::xdel(stream, &[id])).await
     }
 }
 
-fn messages(entries: Option<Value>) -> Vec<QueuedReload> {
-    let message = |entry| {
-        let (id, mut fields): (String, Vec<Vec<u8>>) = parse(entry).ok()?;
-        Some(QueuedReload { id, argument: fields.pop().unwrap_or_default() })
-    };
-    entries.and_then(|entries| entries.into_sequence().ok()).into_iter().flatten().filter_map(message).collect()
+fn reload(message: StreamId) -> QueuedReload {
+    QueuedReload { argument: message.get("argument").unwrap_or_default(), id: message.id }
 }

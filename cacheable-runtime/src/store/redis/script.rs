@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::base::time::millis;
-use crate::function::policy::LONGEST;
+use crate::base::millis;
+use crate::function::LONGEST;
 
 /// A script made of files, of which all but the last only define names. Methods of `Script` may follow a `;`.
 macro_rules! script {

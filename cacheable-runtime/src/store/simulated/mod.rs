@@ -20,25 +20,29 @@ use tokio::time::{sleep, timeout};
 use self::network::Link;
 pub use self::network::{Network, Return, Snapshot};
 pub use self::process::Process;
-use self::server::SimulatedServer;
-use super::MemoryStore;
+use self::server::{Message, SimulatedServer};
 use super::check_in::{CheckIn, Primary, Receipt, Trust};
-use super::heartbeat::{Coverage, Heartbeat, Subscription};
+use super::heartbeat::{Continuity, Heartbeat, Subscription};
 use super::held_locks::HeldLocks;
-use super::remote::Server;
-use super::types::{
-    Clearing, Health, Listener, LockAttempt, LockRequest, Part, Removal, StoreError, StoreResult, TtlChange, Writer,
-};
+use super::remote::{Grant, Server};
 use super::waiters::Waiters;
-use crate::base::tasks::Tasks;
-use crate::base::time::CoarseInstant;
+use super::{
+    Clearing, Field, Health, Listener, LockAttempt, LockRequest, MemoryStore, Part, RecordCopy, RecordPart, Removal,
+    Reply, SharedMap, StoreError, StoreResult, TtlChange, Writer,
+};
+use crate::base::{CoarseInstant, Tasks};
 use crate::config::{Config, Mode};
-use crate::function::policy::Ttls;
+use crate::format::FIXED_BYTES;
+use crate::function::Ttls;
 use crate::key::Key;
-use crate::redis_client::fetched::{Fetched, Read};
+use crate::redis_client::{Fetched, Read};
 use crate::table::Table;
 
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(100);
+
+trait Command<T>: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static {}
+
+impl<T, F: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static> Command<T> for F {}
 
 pub(crate) struct Simulated {
     process: Process,
@@ -48,7 +52,7 @@ pub(crate) struct Simulated {
     void_until: AtomicU64,
     has_reconnected: Arc<Notify>,
     pub(super) waiters: Arc<Waiters>,
-    /// Filters, queues and hashes, which are not simulated.
+    /// Filters and queues, which are not simulated.
     pub(super) memory: MemoryStore,
     tasks: Tasks,
 }
@@ -59,7 +63,7 @@ impl Simulated {
         let store = Arc::new(Self {
             process: process.clone(),
             timeout: config.redis_timeout,
-            held_locks: HeldLocks::new(config),
+            held_locks: HeldLocks::new(config, tasks.clone()),
             replica_lag: config.replica_lag,
             void_until: AtomicU64::new(0),
             has_reconnected: process.change(|peer, _| Arc::clone(&peer.has_reconnected)),
@@ -82,30 +86,22 @@ impl Simulated {
     }
 
     /// Sends a command to the key's server at once.
-    fn call<T: Send + 'static, Command: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static>(
-        &self,
-        key: &Key,
-        command: Command,
-    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+    fn call<T: Send + 'static, C: Command<T>>(&self, key: &Key, command: C) -> impl Reply<T> + use<T, C> {
         let (slot, key) = (self.slot(key), key.clone());
         self.call_slot(slot, move |server| command(server, &key))
     }
 
-    fn call_slot<T: Send + 'static, Command: FnOnce(&mut SimulatedServer) -> T + Send + 'static>(
+    fn call_slot<T: Send + 'static, C: FnOnce(&mut SimulatedServer) -> T + Send + 'static>(
         &self,
         slot: u16,
-        command: Command,
-    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+        command: C,
+    ) -> impl Reply<T> + use<T, C> {
         let reply = timeout(self.timeout, self.process.send(slot.into(), command));
         async { reply.await.map_err(|_| StoreError::TimedOut)?.map_err(|_| StoreError::Unavailable)? }
     }
 
     /// The same for a command that only a trusted server may answer.
-    fn call_reading<T: Send + 'static, Command: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static>(
-        &self,
-        key: &Key,
-        command: Command,
-    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+    fn call_reading<T: Send + 'static, C: Command<T>>(&self, key: &Key, command: C) -> impl Reply<T> + use<T, C> {
         if self.process.change(|peer, _| peer.links[usize::from(self.slot(key))].is_trusted()) {
             Either::Left(self.call(key, command))
         } else {
@@ -114,12 +110,12 @@ impl Simulated {
     }
 
     /// The same for a command that also marks the key.
-    fn call_marking<T: Send + 'static, Command: FnOnce(&mut SimulatedServer, &Key) -> T + Send + 'static>(
+    fn call_marking<T: Send + 'static, C: Command<T>>(
         &self,
         key: &Key,
         mark: Part,
-        command: Command,
-    ) -> impl Future<Output = StoreResult<T>> + use<T, Command> {
+        command: C,
+    ) -> impl Reply<T> + use<T, C> {
         let lag = self.replica_lag;
         self.call(key, move |server, key| {
             server.mark(key, mark, lag);
@@ -135,7 +131,7 @@ impl Simulated {
         self.call(key, move |server, key| server.marks(key, mark)).await
     }
 
-    pub fn remove(&self, key: &Key, removal: Removal) -> impl Future<Output = StoreResult<()>> + use<> {
+    pub fn remove(&self, key: &Key, removal: Removal) -> impl Reply<()> + use<> {
         self.call_marking(key, removal.lag_mark(), move |server, key| server.remove(key, removal))
     }
 
@@ -158,6 +154,31 @@ impl Simulated {
 
     pub async fn set_fleet_mode(&self, mode: Mode) -> StoreResult<()> {
         self.call_slot(0, move |server| server.fleet_mode = mode).await
+    }
+
+    pub async fn read_map(&self, map: SharedMap, known: &str) -> StoreResult<Option<(String, Vec<Field>)>> {
+        let known = known.to_owned();
+        self.call_slot(0, move |server| server.maps[map as usize].read(&known)).await
+    }
+
+    pub async fn write_field(&self, map: SharedMap, field: Field) -> StoreResult<Option<bool>> {
+        self.call_slot(0, move |server| server.maps[map as usize].write(field, map.capacity())).await
+    }
+
+    pub async fn exchange_record(
+        &self,
+        place: &str,
+        part: RecordPart<'_>,
+        change: Option<(&[u8], &[u8])>,
+    ) -> StoreResult<(Vec<u8>, u64)> {
+        let known = if let RecordPart::Changes(known) = part { Some(known.to_owned()) } else { None };
+        let change = change.map(|(expected, new)| (expected.to_vec(), new.to_vec()));
+        self.call_slot(place.parse().unwrap_or(0), move |server| {
+            server.messages.extend(change.is_some().then(|| Message::Unlocked(Key::verbatim(RecordCopy::NEWS))));
+            let change = change.as_ref().map(|(expected, new)| (&expected[..], &new[..]));
+            (server.record.exchange(known.as_deref().map_or(RecordPart::Head, RecordPart::Changes), change), server.now)
+        })
+        .await
     }
 
     /// Each server has one slot.
@@ -260,10 +281,10 @@ struct Echoes<'a> {
 impl Subscription for Echoes<'_> {
     type Error = ();
 
-    async fn cover_primaries(&self) -> Result<Coverage, ()> {
+    async fn cover_primaries(&self) -> Result<Continuity, ()> {
         let servers = Some(self.process.reachable_servers()).filter(|servers| !servers.is_empty()).ok_or(())?;
         let before = std::mem::replace(&mut *self.covered.lock(), servers.clone());
-        Ok(if before == servers { Coverage::Unbroken } else { Coverage::New })
+        Ok(if before == servers { Continuity::Unbroken } else { Continuity::New })
     }
 
     async fn heartbeat(&self) -> Result<(), ()> {
@@ -279,13 +300,7 @@ impl Subscription for Echoes<'_> {
 }
 
 impl Server for Simulated {
-    fn get(
-        &self,
-        key: &Key,
-        part: Part,
-        tags: &[Key],
-        _: usize,
-    ) -> impl Future<Output = StoreResult<Read>> + Send + use<> {
+    fn get(&self, key: &Key, part: Part, tags: &[Key], _: usize) -> impl Reply<Read> + use<> {
         let tags = tags.to_vec();
         self.call_reading(key, move |server, key| {
             let get = |key: &Key, part: Part| server.get(key, part).cloned().map(Fetched::Own);
@@ -295,41 +310,21 @@ impl Server for Simulated {
         })
     }
 
-    fn lock(
-        &self,
-        key: &Key,
-        name: &str,
-        request: LockRequest<'_>,
-        _: usize,
-    ) -> impl Future<Output = StoreResult<LockAttempt<String, Vec<u8>>>> + Send + use<> {
-        let (name, lease) = (name.to_owned(), self.held_locks.lease);
-        let load = match request {
-            LockRequest::Load { rejected, will_wait, respects_cooldown } => {
-                let rejected = rejected.filter(|id| !id.needs_recheck).map(|id| id.header().to_vec());
-                Some((rejected, will_wait, respects_cooldown))
-            }
-            LockRequest::Put | LockRequest::Lease { .. } => None,
-        };
-        let part = request.part();
-        let lease_waits = if let LockRequest::Lease { will_wait } = request { Some(will_wait) } else { None };
+    fn lock(&self, key: &Key, name: &str, request: LockRequest<'_>, _: usize) -> impl Reply<Grant> + use<> {
+        let (name, lease, part) = (name.to_owned(), self.held_locks.lease, request.part());
+        let (rejected, flags) = (request.rejected().map(<[u8]>::to_vec), request.flags());
         self.call_reading(key, move |server, key| {
-            let obstacle = match load {
-                Some((rejected, will_wait, respects_cooldown)) => {
-                    server.obstacle_to_load(key, rejected.as_deref(), will_wait, respects_cooldown)
-                }
-                None => lease_waits.and_then(|will_wait| server.obstacle(key, part, will_wait, true)),
-            };
-            obstacle.unwrap_or_else(|| LockAttempt::Granted(server.grant(key, part, &name, lease)))
+            let entry = server.get(key, Part::Value).filter(|_| flags.contains('l'));
+            match entry.filter(|entry| entry.get(..FIXED_BYTES) != rejected.as_deref()) {
+                Some(entry) => LockAttempt::Found(entry.clone()),
+                None => server
+                    .obstacle(key, part, flags)
+                    .unwrap_or_else(|| LockAttempt::Granted(server.grant(key, part, &name, lease))),
+            }
         })
     }
 
-    fn store(
-        &self,
-        key: &Key,
-        token: &str,
-        entry: Option<(&[u8], Ttls)>,
-        writer: Writer,
-    ) -> impl Future<Output = StoreResult<bool>> + Send + use<> {
+    fn store(&self, key: &Key, token: &str, entry: Option<(&[u8], Ttls)>, writer: Writer) -> impl Reply<bool> + use<> {
         let (token, entry) = (token.to_owned(), entry.map(|(bytes, ttls)| (bytes.to_vec(), ttls)));
         let lag = if writer == Writer::Put { self.replica_lag } else { Duration::ZERO };
         self.call(key, move |server, key| {
@@ -338,14 +333,9 @@ impl Server for Simulated {
         })
     }
 
-    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) {
-        let (token, own_key) = (token.to_owned(), key.clone());
-        drop(self.process.send(self.slot(key).into(), move |server| server.release(&own_key, part, &token, cooldown)));
-    }
-
-    async fn free(&self, key: &Key, part: Part, token: &str) -> StoreResult<()> {
+    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) -> impl Reply<()> + use<> {
         let token = token.to_owned();
-        self.call(key, move |server, key| server.release(key, part, &token, Duration::ZERO)).await
+        self.call(key, move |server, key| server.release(key, part, &token, cooldown))
     }
 
     fn tag(
@@ -354,7 +344,7 @@ impl Server for Simulated {
         parts: (Part, Part),
         ttl: Duration,
         offered: Option<String>,
-    ) -> impl Future<Output = StoreResult<Option<Vec<u8>>>> + Send + use<> {
+    ) -> impl Reply<Option<Vec<u8>>> + use<> {
         self.call_reading(subject, move |server, subject| server.tag(subject, parts, ttl, offered))
     }
 

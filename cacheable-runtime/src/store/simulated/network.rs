@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, interval};
 
 use super::server::{Message, SimulatedServer};
-use crate::base::time::{Clock, CoarseInstant, millis};
+use crate::base::{Clock, CoarseInstant, millis};
 use crate::store::types::Listener;
 use crate::store::waiters::Waiters;
 
@@ -97,6 +97,7 @@ pub(super) struct Subscription {
 impl Network {
     /// Starts the task that delivers. The seed fixes every delay.
     pub fn start(seed: u64, server_count: usize) -> Self {
+        crate::base::random::IDS.set(fastrand::Rng::with_seed(!seed));
         let state = State {
             now: 0,
             random: fastrand::Rng::with_seed(seed),

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::network::{Link, Network, Peer, State, Subscription};
 use super::server::SimulatedServer;
-use crate::base::time::{Clock, millis};
+use crate::base::{Clock, millis};
 use crate::store::types::{Listener, StoreError, StoreResult};
 use crate::store::waiters::Waiters;
 

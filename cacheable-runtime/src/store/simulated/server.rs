@@ -5,14 +5,14 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::register::{Register, Run};
-use crate::base::random::token;
-use crate::base::time::millis;
+use crate::base::{millis, token};
 use crate::config::Mode;
-use crate::format::{FIXED_BYTES, Header};
-use crate::function::policy::Ttls;
+use crate::format::Header;
+use crate::function::Ttls;
 use crate::key::Key;
 use crate::store::marks;
-use crate::store::remote::{ON_HOLD, number_in};
+use crate::store::memory::{MemoryMap, MemoryRecord};
+use crate::store::remote::{Grant, ON_HOLD, number_in};
 use crate::store::types::{LockAttempt, Part, Removal, TtlChange, Writer};
 
 const COOLING_DOWN: &[u8] = b"resting";
@@ -33,6 +33,8 @@ pub(super) struct SimulatedServer {
     /// What the last command has published.
     pub messages: Vec<Message>,
     pub fleet_mode: Mode,
+    pub maps: [MemoryMap; 3],
+    pub record: MemoryRecord,
     pub run: Run,
     pub register: Register,
     last_granted: u64,
@@ -94,34 +96,14 @@ impl SimulatedServer {
         self.get(key, part).is_some_and(|holder| holder.ends_with(&[IS_AWAITED]))
     }
 
-    /// The first half of `lock`. `None` if the lock is to be granted.
-    pub fn obstacle_to_load(
-        &mut self,
-        key: &Key,
-        rejected: Option<&[u8]>,
-        will_wait: bool,
-        respects_cooldown: bool,
-    ) -> Option<LockAttempt<String, Vec<u8>>> {
-        if let Some(entry) = self.get(key, Part::Value).filter(|entry| entry.get(..FIXED_BYTES) != rejected) {
-            return Some(LockAttempt::Found(entry.clone()));
-        }
-        self.obstacle(key, Part::Lock, will_wait, respects_cooldown)
-    }
-
-    pub fn obstacle(
-        &mut self,
-        key: &Key,
-        part: Part,
-        will_wait: bool,
-        respects_cooldown: bool,
-    ) -> Option<LockAttempt<String, Vec<u8>>> {
+    pub fn obstacle(&mut self, key: &Key, part: Part, flags: &str) -> Option<Grant> {
         let now = self.now;
-        let (holder, expiry) = self.item(key, part)?;
+        let (holder, expiry) = self.item(key, part).filter(|_| !flags.contains('s'))?;
         let left = Duration::from_millis(*expiry - now);
         if holder == COOLING_DOWN {
-            return respects_cooldown.then_some(LockAttempt::CoolingDown(left));
+            return flags.contains('r').then_some(LockAttempt::CoolingDown(left));
         }
-        if will_wait && !holder.ends_with(&[IS_AWAITED]) {
+        if flags.contains('w') && !holder.ends_with(&[IS_AWAITED]) {
             holder.push(IS_AWAITED);
         }
         Some(LockAttempt::Held(left))

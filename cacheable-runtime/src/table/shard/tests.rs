@@ -4,8 +4,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::*;
-use crate::base::time::CoarseInstant;
-use crate::inputs::tags::TagCells;
+use crate::base::CoarseInstant;
+use crate::inputs::TagCells;
 use crate::key::Key;
 use crate::table::shard_lock::ShardLock;
 use crate::table::{EntryType, Offer, ReadTime};

@@ -2,8 +2,5 @@
 -- without `group.lua`. A user without channel rights must still be able to evict, hence `pcall`.
 redis.call('UNLINK', unpack(KEYS))
 for call = 1, ARGV[1] do
-  local message = ARGV[5 + call] .. ARGV[4] .. KEYS[call]:match('{(.*)}')
-  for channel = 2, ARGV[3] == '' and 2 or 3 do
-    redis.pcall('PUBLISH', ARGV[channel], message)
-  end
+  redis.pcall('PUBLISH', ARGV[3], ARGV[5 + call] .. ARGV[4] .. KEYS[call]:match('{(.*)}'))
 end

@@ -19,9 +19,5 @@ end
 
 -- Tells other processes about the key in this name. A user without channel rights must still get on, hence `pcall`.
 local function announce(event, name)
-  local message = event .. ORIGIN .. name:match('{(.*)}')
-  redis.pcall('PUBLISH', CHANNEL, message)
-  if RANGE_CHANNEL ~= '' and event ~= 'w' then
-    redis.pcall('PUBLISH', RANGE_CHANNEL, message)
-  end
+  redis.pcall('PUBLISH', event == 'w' and CHANNEL or RANGE_CHANNEL, event .. ORIGIN .. name:match('{(.*)}'))
 end

@@ -12,9 +12,9 @@ use testkit::topology::{Kind, Topology, builder, humanly};
 use testkit::wait_for;
 use tokio::runtime::Runtime;
 
-use crate::children;
-use crate::pool::Pool;
-use crate::readers::{ARCHIVED_ROWS, BOUND, MAX_LAG, ROWS, Reader, Tally, policy_showing, schema, view_showing};
+use super::children;
+use super::pool::Pool;
+use super::readers::{ARCHIVED_ROWS, BOUND, MAX_LAG, ROWS, Reader, Tally, policy_showing, schema, view_showing};
 
 const CACHES: u64 = 2;
 const TASKS: u64 = 32;

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::time::sleep;
 use tokio_postgres::Error;
 
-use crate::pool::Pool;
+use super::pool::Pool;
 
 pub const ROWS: i64 = 500;
 pub const GROUPS: i64 = 100;

@@ -1,4 +1,4 @@
-//! The drill and the benchmark of following PostgreSQL. `docs/internals/drill.md` and `docs/guide/following.md` describe them.
+//! The drill and the benchmark of following PostgreSQL.
 
 mod bench;
 mod children;
@@ -9,15 +9,15 @@ mod readers;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering::Relaxed;
 
-use clap::{Parser, Subcommand};
+use clap::{Args, Subcommand};
 use testkit::topology::Kind;
 use tokio::runtime::Runtime;
 
 use self::faults::Stage;
 
-#[derive(Parser)]
-#[command(about = "Checks that functions with `reads` follow plain SQL, on loopback servers of its own.")]
-struct Plan {
+#[derive(Args)]
+#[group(skip)]
+pub struct Plan {
     #[arg(long, value_enum, default_value = "single")]
     topology: Kind,
     /// How many faults to stage, going through each kind in turn.
@@ -39,13 +39,13 @@ enum Other {
     Writer { url: String, seed: u64 },
 }
 
-fn main() -> anyhow::Result<ExitCode> {
-    let (plan, runtime) = (Plan::parse(), Runtime::new()?);
+pub fn run(plan: &Plan) -> anyhow::Result<ExitCode> {
+    let runtime = Runtime::new()?;
     match &plan.other {
         Some(Other::Bench) => runtime.block_on(bench::run())?,
         Some(Other::Follower { settings }) => runtime.block_on(children::follow(settings))?,
         Some(Other::Writer { url, seed }) => runtime.block_on(children::write(url, *seed)),
-        None => return drill(&plan, &runtime),
+        None => return drill(plan, &runtime),
     }
     Ok(ExitCode::SUCCESS)
 }

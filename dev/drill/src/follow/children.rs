@@ -7,11 +7,11 @@ use serde_json::Value;
 use testkit::process::Process;
 use testkit::topology::builder;
 
-use crate::pool::Pool;
-use crate::readers::{GROUPS, ROWS};
+use super::pool::Pool;
+use super::readers::{GROUPS, ROWS};
 
 pub fn start(arguments: &[&str]) -> Process {
-    Process::converse(Command::new(std::env::current_exe().expect("this program")).args(arguments))
+    Process::converse(Command::new(std::env::current_exe().expect("this program")).arg("follow").args(arguments))
 }
 
 pub fn start_follower(settings: &Value, url: &str) -> Process {

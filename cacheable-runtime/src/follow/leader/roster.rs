@@ -1,7 +1,7 @@
 //! The dependencies that the leader follows, and when each may have a token.
 //!
-//! A token promises that every later change is evicted. So the dependency first joins the plan. Then the transactions that
-//! wrote to its table before that was published must end, since the stream lacks their rows. Then one more heartbeat must
+//! A token promises that every later change is evicted. So the stream first watches the dependency. Then the transactions that
+//! wrote to its table before that was published must end, since the stream lacks their rows. Then one more beat must
 //! come through.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,16 +10,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::catalog::Table;
-use super::changes::{DependencyId, Plan};
-use super::control::Control;
-use super::watch::Watch;
-use super::{FollowError, Source};
-use crate::base::random::nonce;
+use super::{DependencyId, FollowResult};
+use crate::base::nonce;
 use crate::filter::{Filter, LiveFilter};
 use crate::follow::dependency::Dependency;
 use crate::follow::record::{Answer, State};
-use crate::store::{Field, Store, StoreResult, TtlHash};
+use crate::follow::source::{ChangeSource, Verdict};
+use crate::store::{Field, SharedMap, Store, StoreResult};
 
 /// A request that expires leaves the version of the hash as it is.
 const REREAD_INTERVAL: Duration = Duration::from_secs(60);
@@ -29,12 +26,12 @@ const UNHASHED_LIFE: Duration = Duration::from_secs(3600);
 pub(super) struct Roster {
     store: Store,
     by_name: BTreeMap<String, Followed>,
-    watch: Watch,
+    /// A stamp of which tables were in the stream at the last look.
+    pub published: u64,
     last_id: DependencyId,
     /// Of the hash of requests, and when that was read.
     version: (String, Instant),
     created_at: Instant,
-    needs_plan: bool,
     has_unrecorded_members: bool,
 }
 
@@ -44,13 +41,13 @@ pub(super) struct Followed {
     /// `None` until the catalog has been asked.
     answer: Option<Answer>,
     is_recorded: bool,
-    /// The heartbeat after which it can have a token. `None` until there are no older writers.
+    /// The beat after which it can have a token. `None` until there are no older writers.
     awaited_beat: Option<u64>,
     pub filter: Option<LiveFilter>,
 }
 
 /// What a process has asked for.
-pub(super) struct Request {
+pub(crate) struct Request {
     pub name: String,
     pub dependency: Dependency,
     pub function: String,
@@ -58,13 +55,13 @@ pub(super) struct Request {
 
 /// Unless the hash's version is still `known`.
 async fn requests(store: &Store, known: &str) -> StoreResult<Option<(String, Vec<Request>)>> {
-    let Some((version, fields)) = store.read_hash(TtlHash::Dependencies, known).await? else { return Ok(None) };
+    let Some((version, fields)) = store.read_map(SharedMap::Dependencies, known).await? else { return Ok(None) };
     let parse =
         |Field { name, text, .. }| Some(Request { dependency: Dependency::from_name(&name)?, name, function: text });
     Ok(Some((version, fields.into_iter().filter_map(parse).collect())))
 }
 
-pub(super) async fn all_requests(store: &Store) -> StoreResult<Vec<Request>> {
+pub(crate) async fn all_requests(store: &Store) -> StoreResult<Vec<Request>> {
     Ok(requests(store, "").await?.map(|(_, requests)| requests).unwrap_or_default())
 }
 
@@ -74,11 +71,10 @@ impl Roster {
         let mut roster = Self {
             store,
             by_name: BTreeMap::new(),
-            watch: Watch::default(),
+            published: 0,
             last_id: 0,
             version: (String::new(), Instant::now()),
             created_at: Instant::now(),
-            needs_plan: true,
             has_unrecorded_members: true,
         };
         for (name, mut answer) in answers {
@@ -105,7 +101,7 @@ impl Roster {
     }
 
     /// True if one has come or gone.
-    pub async fn read_requests(&mut self) -> Result<bool, FollowError> {
+    pub async fn read_requests(&mut self) -> FollowResult<bool> {
         let known = if self.version.1.elapsed() < REREAD_INTERVAL { &self.version.0 } else { "" };
         let Some((version, requests)) = requests(&self.store, known).await? else { return Ok(false) };
         self.version = (version, Instant::now());
@@ -119,75 +115,45 @@ impl Roster {
                 self.add(name, dependency, None);
             }
         }
-        (self.needs_plan, self.has_unrecorded_members) = (true, true);
+        self.has_unrecorded_members = true;
         Ok(true)
     }
 
-    /// Compares each table with what it was. Gives the plan that follows from that, if it can have changed.
-    pub async fn look(&mut self, control: &Control, source: &Source) -> Result<Option<Plan>, FollowError> {
+    /// Compares each table with what it was.
+    pub async fn look(&mut self, source: &mut impl ChangeSource) -> FollowResult<()> {
         if self.created_at.elapsed() > UNHASHED_LIFE {
             for followed in self.by_name.values_mut().filter(|followed| followed.is_unhashed()) {
                 followed.issue_token().await?;
             }
         }
-        let names = self.by_name.values().map(|followed| &followed.dependency.table).collect();
-        let published = self.watch.published;
-        let earlier = self.watch.refresh(control, &source.publication, &names).await?;
-        if self.watch.published != published {
+        let look = source.watch(self.by_name.values().map(|one| (one.id, one.as_watched())).collect()).await?;
+        if std::mem::replace(&mut self.published, look.published) != look.published {
             // A table can have been published just before the last look read it, and its writers taken for complete.
             self.by_name.values_mut().for_each(|followed| followed.awaited_beat = None);
         }
-        if earlier.is_empty() && !self.needs_plan {
-            return Ok(None);
-        }
-        self.needs_plan = self.by_name.values().any(Followed::is_unhashed);
-        let mut plan = Plan::default();
-        let mut fingerprints = BTreeMap::new();
-        for followed in self.by_name.values_mut() {
-            let name = &followed.dependency.table;
-            let Some(table) = self.watch.table(name) else { continue };
-            let (now, maintained) = *fingerprints.entry(name.clone()).or_insert_with(|| {
-                let maintained = earlier.get(name).and_then(Option::as_ref).filter(|old| table.is_maintained(old));
-                (table.fingerprint(), maintained.map(Table::fingerprint))
-            });
-            followed.compare(table, now, maintained);
-            if !matches!(followed.state(), Some(State::Refused(_))) {
-                let planned = Arc::new(followed.as_planned(table));
-                table
-                    .leaves()
-                    .for_each(|leaf| plan.entry(leaf.oid).or_default().push((followed.id, Arc::clone(&planned))));
-            }
-        }
-        Ok(Some(plan))
+        self.by_name.values_mut().zip(look.verdicts).for_each(|(followed, verdict)| followed.compare(verdict));
+        Ok(())
     }
 
-    /// A stamp of what the publication held at the last look.
-    pub fn published(&self) -> u64 {
-        self.watch.published
-    }
-
-    /// Call it once the last plan is in use. The stream has all rows of the transactions from `first_complete` on. The
-    /// heartbeat `arrived` has been dealt with, and `next` is not yet sent.
+    /// The stream has all rows of the transactions from `first_complete` on. The beat `arrived` has been dealt with, and
+    /// `next` is not yet sent.
     pub async fn advance(
         &mut self,
-        control: &Control,
+        source: &impl ChangeSource,
         first_complete: u64,
         arrived: u64,
         next: u64,
-    ) -> Result<(), FollowError> {
-        let leaves_of = |followed: &Followed| {
-            self.watch.table(&followed.dependency.table).into_iter().flat_map(Table::leaves).map(|leaf| leaf.oid)
-        };
+    ) -> FollowResult<()> {
         let unchecked = self.by_name.values().filter(|followed| followed.waits_for_writers());
-        let leaves: Vec<u32> = unchecked.flat_map(leaves_of).collect::<BTreeSet<u32>>().into_iter().collect();
-        let mut writers = if leaves.is_empty() { Vec::new() } else { control.writers(&leaves).await? };
-        writers.retain(|(_, writer)| writer.id < first_complete);
+        let tables: Vec<_> = unchecked.map(|followed| &followed.dependency.table).collect();
+        let writers = if tables.is_empty() { Vec::new() } else { source.open_writers(&tables, first_complete).await? };
+        let mut writers = writers.into_iter();
         for followed in self.by_name.values_mut().filter(|followed| followed.is_starting()) {
             match followed.awaited_beat {
                 Some(number) if number <= arrived => followed.issue_token().await?,
                 Some(_) => {}
-                None => match writers.iter().find(|(table, _)| leaves_of(followed).any(|leaf| leaf == *table)) {
-                    Some((_, writer)) => followed.wait_for(format!(
+                None => match writers.next().flatten() {
+                    Some(writer) => followed.wait_for(format!(
                         "the follower waits for the end of {writer}, whose rows the stream may lack"
                     )),
                     None => followed.awaited_beat = Some(next),
@@ -253,36 +219,30 @@ impl Followed {
         matches!(self.state(), Some(State::Unhashed(_)))
     }
 
-    /// What decides which changes of the table count.
-    fn as_planned(&self, table: &Table) -> Dependency {
-        let mut planned = Dependency::clone(&self.dependency);
-        // A policy can read any column.
-        if table.members.iter().any(|member| member.has_row_security) {
-            planned.selected.clear();
-        }
-        // Entries have this token in their tags, so not only new rows count.
+    /// Entries have an unhashed token in their tags, so then not only new rows count.
+    fn as_watched(&self) -> Arc<Dependency> {
+        let dependency = Arc::clone(&self.dependency);
         if self.is_unhashed() {
-            planned.filter = None;
+            Arc::new(Dependency { filter: None, ..Arc::unwrap_or_clone(dependency) })
+        } else {
+            dependency
         }
-        planned
     }
 
-    /// `maintained` is the table's fingerprint from before some maintenance.
-    fn compare(&mut self, table: &Table, fingerprint: u64, maintained: Option<u64>) {
+    fn compare(&mut self, Verdict { fingerprint, before_maintenance, refusal, coarseness }: Verdict) {
+        let is_as_refused = matches!(self.state(), Some(State::Refused(_))) == refusal.is_some();
         match &mut self.answer {
-            Some(answer) if answer.fingerprint == fingerprint => {}
-            Some(answer) if Some(answer.fingerprint) == maintained => {
+            Some(answer) if is_as_refused && answer.fingerprint == fingerprint => {}
+            Some(answer) if is_as_refused && Some(answer.fingerprint) == before_maintenance => {
                 answer.fingerprint = fingerprint;
                 self.is_recorded = false;
             }
             _ => {
-                let (dependency, refusal) = (self.dependency.to_string(), table.refusal(&self.dependency));
-                match (&refusal, table.coarseness(&self.dependency)) {
-                    (Some(reason), _) => tracing::warn!(?dependency, ?reason, "a dependency cannot be followed"),
-                    (None, Some(reason)) => {
-                        tracing::warn!(?dependency, ?reason, "a dependency evicts more than it must")
-                    }
-                    (None, None) => {}
+                let dependency = self.dependency.to_string();
+                if let Some(reason) = &refusal {
+                    tracing::warn!(?dependency, ?reason, "a dependency cannot be followed");
+                } else if let Some(reason) = coarseness {
+                    tracing::warn!(?dependency, ?reason, "a dependency evicts more than it must");
                 }
                 self.answer = Some(Answer { fingerprint, state: State::Starting, issued_at: 0 });
                 self.set_state(refusal.map_or(State::Starting, State::Refused));
@@ -298,7 +258,7 @@ impl Followed {
     }
 
     /// Evicts all of its entries, once the record has it. Rows may have come that nobody admitted, so the filter is reset.
-    pub async fn issue_token(&mut self) -> Result<(), FollowError> {
+    pub async fn issue_token(&mut self) -> FollowResult<()> {
         if let Some(filter) = &self.filter {
             filter.reset().await?;
         }

@@ -12,8 +12,8 @@ use testkit::topology::{Kind, Topology};
 use testkit::trace::zipf;
 use testkit::until;
 
-use crate::children::start_follower;
-use crate::pool::Pool;
+use super::children::start_follower;
+use super::pool::Pool;
 
 const COMMITS: u32 = 10_000;
 const COMMITS_A_SECOND: u32 = 1000;

@@ -1,9 +1,9 @@
 //! Writing the record. Each write replaces exactly the one before, so a deposed leader or a server that has lost writes
-//! ends the session. The next one replays from the oldest copy.
+//! ends the term. The next one replays from the oldest copy.
 
 use std::collections::BTreeMap;
 
-use super::FollowError;
+use super::{FollowError, FollowResult};
 use crate::follow::record::{Answer, Answers, Reading, Record};
 use crate::store::{RecordCopy, RecordPart, Store};
 
@@ -32,14 +32,14 @@ impl Moment {
 
 impl RecordWriter {
     /// Its record is the default one if the store has none that can be trusted.
-    pub async fn open(store: &Store) -> Result<(Self, Answers), FollowError> {
+    pub async fn open(store: &Store) -> FollowResult<(Self, Answers)> {
         let connections = store.connections();
         let copies = store.read_record(RecordPart::Changes("")).await?;
         let Reading { record, lag, answers } = Reading::of(&copies).unwrap_or_default();
         let complete_at = copies.iter().map(|copy| copy.now.saturating_sub(crate::base::time::millis(lag))).collect();
-        let ledger =
+        let writer =
             Self { store: store.clone(), connections, copies, complete_at, record, answers_version: String::new() };
-        Ok((ledger, answers.unwrap_or_default()))
+        Ok((writer, answers.unwrap_or_default()))
     }
 
     /// For a roster without tokens, so that nothing before `position` matters.
@@ -50,7 +50,7 @@ impl RecordWriter {
     }
 
     /// A moment that has passed.
-    pub async fn now(&self) -> Result<Moment, FollowError> {
+    pub async fn now(&self) -> FollowResult<Moment> {
         let copies = self.store.read_record(RecordPart::Head).await?;
         let is_unchanged = copies.iter().map(RecordCopy::version).eq(self.copies.iter().map(RecordCopy::version));
         if is_unchanged { Ok(Moment(copies.iter().map(|copy| copy.now).collect())) } else { Err(changed()) }
@@ -68,7 +68,7 @@ impl RecordWriter {
     }
 
     /// Without `answers`, those of the last write stay.
-    pub async fn write(&mut self, answers: Option<BTreeMap<&str, &Answer>>) -> Result<(), FollowError> {
+    pub async fn write(&mut self, answers: Option<BTreeMap<&str, &Answer>>) -> FollowResult<()> {
         // Evictions that the old server confirmed may be missing on a new one, whose copy is still the last that was written.
         if self.store.connections() != self.connections {
             return Err(FollowError::failed("a connection to Redis was replaced"));

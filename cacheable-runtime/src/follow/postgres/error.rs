@@ -1,29 +1,10 @@
-//! Why following has stopped.
+//! What PostgreSQL's errors mean for the follower.
 
 use std::error::Error as _;
 
-use crate::store::StoreError;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum FollowError {
-    /// It will stay so until someone changes a setting.
-    #[error("{0}")]
-    Refused(String),
-    #[error("{0}")]
-    Failed(String),
-    #[error("PostgreSQL is starting or shutting down")]
-    NotRunning,
-}
+use super::FollowError;
 
 impl FollowError {
-    pub(super) fn failed(reason: &str) -> Self {
-        Self::Failed(reason.to_owned())
-    }
-
-    pub(super) fn refused(reason: &str) -> Self {
-        Self::Refused(reason.to_owned())
-    }
-
     /// From an error that the server sent.
     pub(super) fn of_server(code: &str, message: &str) -> Self {
         if code == "57P03" {
@@ -40,7 +21,7 @@ impl From<tokio_postgres::Error> for FollowError {
     fn from(error: tokio_postgres::Error) -> Self {
         match (error.as_db_error(), error.source()) {
             (Some(error), _) => Self::of_server(error.code().code(), error.message()),
-            (None, Some(cause)) => Self::Failed(format!("PostgreSQL: {error}: {cause}")),
+            (None, Some(cause)) => Self::Lost(format!("PostgreSQL: {error}: {cause}"), error.into()),
             (None, None) => Self::Failed(format!("PostgreSQL: {error}")),
         }
     }
@@ -48,27 +29,12 @@ impl From<tokio_postgres::Error> for FollowError {
 
 impl From<std::io::Error> for FollowError {
     fn from(error: std::io::Error) -> Self {
-        Self::Failed(format!("PostgreSQL: {error}"))
+        Self::Lost(format!("PostgreSQL: {error}"), error.into())
     }
 }
 
 impl From<tokio::time::error::Elapsed> for FollowError {
     fn from(_: tokio::time::error::Elapsed) -> Self {
         Self::failed("PostgreSQL did not answer in time")
-    }
-}
-
-impl From<StoreError> for FollowError {
-    fn from(error: StoreError) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-impl From<FollowError> for crate::Error {
-    fn from(problem: FollowError) -> Self {
-        match problem {
-            FollowError::Refused(reason) => Self::setting("follow", reason),
-            passing => Self::new(crate::ErrorKind::Unavailable, passing),
-        }
     }
 }

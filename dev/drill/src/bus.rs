@@ -14,7 +14,7 @@ async fn row(cache: &Cache) -> u8 {
 }
 
 #[tokio::main]
-async fn main() -> Result<(), cacheable_runtime::Error> {
+pub async fn run() -> Result<(), cacheable_runtime::Error> {
     println!(
         "| Nodes | Bus messages at the start | A second, with local copies | For each eviction | Heartbeats a second |"
     );

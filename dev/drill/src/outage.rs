@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cacheable_runtime::{Cache, cache_evict, cacheable};
-use clap::{Parser, ValueEnum};
+use clap::{Args, ValueEnum};
 use parking_lot::Mutex;
 use testkit::server::Server;
 use testkit::until;
@@ -22,9 +22,8 @@ enum Fault {
     Kill,
 }
 
-/// Takes a Redis of its own away under load, and fails if memory, tasks or connections still grow at the end.
-#[derive(Parser)]
-struct Arguments {
+#[derive(Args)]
+pub struct Arguments {
     #[arg(value_enum)]
     fault: Fault,
     #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..=86_400))]
@@ -72,8 +71,8 @@ fn resources() -> [usize; 3] {
 }
 
 #[tokio::main]
-async fn main() -> Result<ExitCode, cacheable_runtime::Error> {
-    let (Arguments { fault, seconds, keys }, mut server) = (Arguments::parse(), Server::start());
+pub async fn run(Arguments { fault, seconds, keys }: Arguments) -> Result<ExitCode, cacheable_runtime::Error> {
+    let mut server = Server::start();
     let cache = Cache::builder().redis(server.url()).build().await?;
     cache.install()?;
     let calls = Arc::<Mutex<Calls>>::default();
