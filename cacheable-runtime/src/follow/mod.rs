@@ -1,6 +1,6 @@
 //! Following a database for functions with `reads`. Readers and the leader meet only in the store, through the record.
 //!
-//! `status` is the readers' side, and `leader` evicts. All that is particular to one database is behind `source`.
+//! `status` is the readers' side, and `leader` evicts. The leader knows a database only through `source`.
 
 pub(crate) mod dependency;
 #[cfg_attr(not(any(feature = "postgres", feature = "simulation")), allow(dead_code))]

@@ -1,4 +1,5 @@
 //! Why a call ran its body. A new reason needs a line here, a row in the manual's table, and the place that finds it.
+//! `docs/internals/contributing.md` lists those places.
 
 use crate::key::{HiddenTag, Key, is_row_tag};
 

@@ -51,7 +51,8 @@ impl Store {
 
     /// For a job that one process does for all. No user's lock has such a name, since `%` is escaped there.
     pub async fn try_lead(&self, job: &str) -> StoreResult<Result<Lease, Duration>> {
-        self.try_lease(&Key::verbatim(&format!("%job:{job}"))).await
+        let nobody_else = if self.is_shared() { String::new() } else { crate::base::random::token() };
+        self.try_lease(&Key::verbatim(&format!("%job:{job}{nobody_else}"))).await
     }
 
     fn turns(&self) -> &Turns {

@@ -8,11 +8,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::types::Listener;
 use super::waiters::Waiters;
+use crate::base::tasks::until;
 use crate::base::{Clock, CoarseInstant};
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -51,7 +52,8 @@ pub(super) enum Lost<Error> {
 #[derive(Default)]
 pub(super) struct HeartbeatRequests {
     asked: AtomicU64,
-    answered: watch::Sender<u64>,
+    answered: AtomicU64,
+    was_answered: Notify,
     is_wanted: Notify,
 }
 
@@ -60,7 +62,7 @@ impl HeartbeatRequests {
     pub async fn wait_for_next(&self, limit: Duration) -> bool {
         let own = self.asked.fetch_add(1, Ordering::SeqCst) + 1;
         self.is_wanted.notify_one();
-        timeout(limit, self.answered.subscribe().wait_for(|&answered| answered >= own)).await.is_ok()
+        timeout(limit, until(&self.was_answered, || self.answered.load(Ordering::SeqCst) >= own)).await.is_ok()
     }
 }
 
@@ -89,7 +91,8 @@ impl Heartbeat {
                 }
                 listener()?.coherent_until(sent_at + TTL - CoarseInstant::LAG);
                 self.waiters.set_subscribed(true);
-                requests.answered.send_replace(asked);
+                requests.answered.store(asked, Ordering::SeqCst);
+                requests.was_answered.notify_waiters();
             }
             let _ = timeout_at(next, requests.is_wanted.notified()).await;
         }

@@ -185,3 +185,10 @@ pub(crate) async fn ask_provider<T: Send + 'static>(
         Err(_) => Err(format!("gave no answer within {LIMIT:?}")),
     }
 }
+
+/// Looks again after each `notify_waiters`. Callers wake in a fixed order, which `watch` lacks and the simulation needs.
+pub(crate) async fn until(news: &tokio::sync::Notify, is_done: impl Fn() -> bool) {
+    while let (next, false) = (news.notified(), is_done()) {
+        next.await;
+    }
+}

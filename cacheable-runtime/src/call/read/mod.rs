@@ -126,12 +126,13 @@ pub(crate) async fn run_body<F: Form>(
     let (context, span) = Load::enter(loads, &room).unwrap_or_else(bare);
     let outcome = F::split(context.clone().around(body).instrument(span).await);
     let Some(first) = loads.first() else { return outcome.map(|success| (success, Inputs::default())) };
-    first.record_time();
     if let Err(error) = &outcome {
         first.count_error();
         if !hides.hides(error) {
             loads.iter_mut().for_each(Load::discard_stale);
         }
+    } else {
+        first.record_time();
     }
     outcome.map(|success| (success, context.close_read_set(loads.len())))
 }

@@ -87,9 +87,10 @@ pub(super) async fn lead<S: ChangeSource>(
     follower.following.is_leader.store(true, Ordering::Relaxed);
     tracing::info!(is_fresh_start, "this process follows the database");
     let ended = tokio::select! {
+        // In a backlog, the stream uses up the task's budget, so it comes last.
         biased;
-        problem = stream.fill(&feed, &acknowledged) => Err(problem),
         stopped = term.run() => stopped,
+        problem = stream.fill(&feed, &acknowledged) => Err(problem),
     };
     let closed = term.source.close(stream, ended.is_ok().then_some(term.writer.record.acknowledged)).await;
     ended.and(closed)

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::FollowStatus;
 use super::view::{Goal, View};
-use super::{Barrier, FollowStatus};
 use crate::base::{CoarseInstant, Error, ErrorKind};
 use crate::key::table_tag;
 use crate::store::Removal;
@@ -18,27 +18,19 @@ const LONGEST_STALL: Duration = Duration::from_secs(5);
 /// Dropping it before the goal is reached keeps this process from serving anything older.
 struct Attempt<'a> {
     following: &'a FollowStatus,
-    goal: Option<Goal>,
+    goal: Goal,
+    /// The store's connections at that time.
+    reached_with: Option<u32>,
 }
 
 impl Drop for Attempt<'_> {
     fn drop(&mut self) {
-        let Some(goal) = self.goal.take() else { return };
-        let mut view = self.following.view.write();
-        view.owed = Some(match view.owed.take() {
-            Some(other) => Goal { moment: goal.moment.max(other.moment), barrier: later(other.barrier, goal.barrier) },
-            None => goal,
-        });
-        let tokens = view.all_tokens();
-        drop(view);
-        self.following.drop_local(&tokens);
+        let view = &mut *self.following.view.write();
+        view.promised = Some(self.goal.clone().and(view.promised.take()));
+        if self.reached_with != Some(view.connections) {
+            self.following.owe(view, self.goal.clone());
+        }
     }
-}
-
-/// `None` if either could be the later one. The moment alone must then do.
-fn later(one: Option<Barrier>, other: Option<Barrier>) -> Option<Barrier> {
-    let (one, other) = one.zip(other).filter(|(one, other)| one.run == other.run)?;
-    Some(if one.transaction.wrapping_sub(other.transaction).cast_signed() > 0 { one } else { other })
 }
 
 impl FollowStatus {
@@ -48,10 +40,10 @@ impl FollowStatus {
             return Err(Error::setting("caught_up", "an in-memory cache needs `follow`"));
         }
         self.start_polling();
-        let mut attempt = Attempt { following: self, goal: None };
-        let goal = attempt.goal.insert(Goal { moment: self.config.clock.now(), barrier: None });
-        let reached = timeout(self.config.max_lag + Duration::from_secs(1), self.reach(goal)).await;
-        reached.unwrap_or_else(|_| Err(self.why_behind())).map_err(|reason| {
+        let goal = Goal { moment: self.config.clock.now(), barrier: None };
+        let mut attempt = Attempt { following: self, goal, reached_with: None };
+        let reached = timeout(self.config.max_lag + Duration::from_secs(1), self.reach(&mut attempt.goal)).await;
+        let connections = reached.unwrap_or_else(|_| Err(self.why_behind())).map_err(|reason| {
             Error::new(ErrorKind::Unavailable, format_args!("the follower has not caught up: {reason}"))
         })?;
         // What this process holds goes by message. No message comes for a dependency that is between two tokens.
@@ -62,11 +54,11 @@ impl FollowStatus {
             if has_heard { undecided.filter_map(|asked| asked.last_token()).collect() } else { view.all_tokens() };
         drop(view);
         self.drop_local(&unheard);
-        attempt.goal = None;
+        attempt.reached_with = Some(connections);
         Ok(())
     }
 
-    async fn reach(&self, goal: &mut Goal) -> Result<(), String> {
+    async fn reach(&self, goal: &mut Goal) -> Result<u32, String> {
         if !self.store.is_any_reachable() {
             return Err("Redis is down".to_owned());
         } else if self.is_stalled(&self.view.read()) {
@@ -79,7 +71,13 @@ impl FollowStatus {
         }
         let has_passed = |view: &View| self.is_fresh(view) && view.has_passed(goal);
         self.wait_until(|view| has_passed(view) || self.is_stalled(view) || !self.store.is_any_reachable()).await;
-        if has_passed(&self.view.read()) { Ok(()) } else { Err(self.why_behind()) }
+        let view = self.view.read();
+        if has_passed(&view) { Ok(view.connections) } else { Err(self.why_behind()) }
+    }
+
+    pub(super) fn owe(&self, view: &mut View, goal: Goal) {
+        view.owed = Some(goal.and(view.owed.take()));
+        self.drop_local(&view.all_tokens());
     }
 
     /// Whether waiting for the follower is of no use.

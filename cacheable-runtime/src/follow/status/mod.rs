@@ -13,7 +13,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
-use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -77,7 +77,7 @@ pub(crate) struct FollowStatus {
     /// That follower holds it while it may have the slot.
     pub term: tokio::sync::Mutex<()>,
     is_polling: AtomicBool,
-    has_polled: watch::Sender<()>,
+    has_polled: Notify,
     waiting_callers: AtomicUsize,
     is_wanted: Notify,
     store: Store,
@@ -120,7 +120,7 @@ impl FollowStatus {
             stop: CancellationToken::new(),
             term: tokio::sync::Mutex::default(),
             is_polling: AtomicBool::new(false),
-            has_polled: watch::Sender::default(),
+            has_polled: Notify::new(),
             waiting_callers: AtomicUsize::new(0),
             is_wanted: Notify::new(),
             store,
@@ -292,7 +292,7 @@ impl FollowStatus {
         self.waiting_callers.fetch_add(1, Ordering::Relaxed);
         let _hurry = Hurry(self);
         self.is_wanted.notify_one();
-        let _ = self.has_polled.subscribe().wait_for(|()| is_done(&self.view.read())).await;
+        crate::base::tasks::until(&self.has_polled, || is_done(&self.view.read())).await;
     }
 
     /// `None` until a follower has been heard of.
@@ -329,10 +329,10 @@ impl FollowStatus {
                     }
                 };
                 tokio::select! {
-                biased;
-                                    () = following.is_wanted.notified() => {}
-                                    () = pause => {}
-                                }
+                    biased;
+                    () = following.is_wanted.notified() => {}
+                    () = pause => {}
+                }
             }
         });
     }
@@ -369,7 +369,12 @@ impl FollowStatus {
             if let Some(answers) = answers {
                 view.take_answers(answers, self.config.clock.now(), redis_now);
             }
-            (view.record, view.connections) = (record, connections);
+            let is_reconnected = std::mem::replace(&mut view.connections, connections) != connections;
+            view.record = record;
+            // After a failover the record can be an older one, with tokens that were replaced.
+            if let Some(goal) = view.promised.clone().filter(|goal| is_reconnected && !view.has_passed(goal)) {
+                self.owe(view, goal);
+            }
             if view.owed.as_ref().is_some_and(|goal| view.has_passed(goal)) {
                 // The messages of those evictions may still be on their way.
                 self.drop_local(&view.all_tokens());
@@ -377,7 +382,7 @@ impl FollowStatus {
             }
         }
         self.view.write().has_polled = true;
-        self.has_polled.send_replace(());
+        self.has_polled.notify_waiters();
     }
 
     async fn renew_requests(&self) {

@@ -28,7 +28,9 @@ pub(super) struct View {
     pub current_since: CoarseInstant,
     pub connections: u32,
     pub has_polled: bool,
-    /// What a `caught_up` has given up waiting for. No entry is used until the follower has passed it.
+    /// The goals of all calls of `caught_up`, as one.
+    pub promised: Option<Goal>,
+    /// What was promised, if the record may not have passed it. No entry is used until it has.
     pub owed: Option<Goal>,
     /// The store took no more dependencies when it was last asked, and is left alone until then.
     pub is_full_until: CoarseInstant,
@@ -61,6 +63,18 @@ pub(super) struct Goal {
     pub moment: CoarseInstant,
     /// It began after them, and shows sooner than a heartbeat that they have passed.
     pub barrier: Option<Barrier>,
+}
+
+impl Goal {
+    /// If either barrier could be the later one, the moment alone must do.
+    pub fn and(self, other: Option<Self>) -> Self {
+        let Some(other) = other else { return self };
+        let barriers = self.barrier.zip(other.barrier).filter(|(one, other)| one.run == other.run);
+        let is_later =
+            |one: &Barrier, other: &Barrier| one.transaction.wrapping_sub(other.transaction).cast_signed() > 0;
+        let barrier = barriers.map(|(one, other)| if is_later(&one, &other) { one } else { other });
+        Self { moment: self.moment.max(other.moment), barrier }
+    }
 }
 
 impl Item {

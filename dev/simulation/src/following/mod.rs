@@ -73,7 +73,14 @@ impl Run {
                 }
                 5 => {
                     let snapshot = self.network.snapshot(fastrand::usize(..servers));
-                    sleep(up_to(2000)).await;
+                    // What follows is then evicted only by new tokens, which the server forgets.
+                    let is_stream_lost = fastrand::bool();
+                    if is_stream_lost {
+                        self.database.end_connections();
+                        sleep(up_to(100)).await;
+                        self.database.lose_stream();
+                    }
+                    sleep(up_to(if is_stream_lost { 600 } else { 2000 })).await;
                     let how = if fastrand::u8(..4) == 0 { Return::Restart } else { Return::Failover };
                     self.network.go_back(snapshot, how, Duration::from_millis(400) + up_to(1000));
                 }
@@ -145,7 +152,7 @@ impl Application {
 
     async fn read_for_ever(self: Arc<Self>) {
         loop {
-            if fastrand::u8(..) == 0 {
+            if fastrand::u8(..128) == 0 {
                 let visible = self.database.streamed_versions();
                 let _ = self.cache.caught_up().await;
                 self.floors.lock().iter_mut().zip(visible).for_each(|(floor, version)| *floor = version.max(*floor));
