@@ -367,7 +367,8 @@ impl FollowStatus {
                 None => (None, Some(Answers::default())),
             };
             if let Some(answers) = answers {
-                view.take_answers(answers, self.config.clock.now(), redis_now);
+                // No eviction will name a replaced token, and entries of degraded mode do not ask the record.
+                self.drop_local(&view.take_answers(answers, self.config.clock.now(), redis_now));
             }
             let is_reconnected = std::mem::replace(&mut view.connections, connections) != connections;
             view.record = record;

@@ -140,13 +140,17 @@ impl View {
         Some(ItemTokens { rows: rows.token()?, table, is_unhashed: matches!(rows, State::Unhashed(_)) })
     }
 
-    /// It is `now` here while it is `redis_now` on Redis's clock.
-    pub fn take_answers(&mut self, answers: Answers, now: CoarseInstant, redis_now: u64) {
+    /// It is `now` here while it is `redis_now` on Redis's clock. Gives the tokens that have gone out of use.
+    pub fn take_answers(&mut self, answers: Answers, now: CoarseInstant, redis_now: u64) -> Vec<u64> {
+        let mut before = self.all_tokens();
         let issued = |millis: u64| now - Duration::from_millis(redis_now.saturating_sub(millis));
         let all = answers.by_name.values();
         self.tokens = all.filter_map(|answer| Some((answer.state.token()?, issued(answer.issued_at)))).collect();
         self.asked.iter_mut().for_each(|asked| asked.take_answer(&answers));
         self.answers = answers;
+        let is_last = |token: u64| self.asked.iter().any(|asked| asked.last_token() == Some(token));
+        before.retain(|&token| !self.tokens.contains_key(&token) && !is_last(token));
+        before
     }
 
     /// All under which this process can hold something.
