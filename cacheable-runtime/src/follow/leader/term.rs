@@ -222,7 +222,8 @@ impl<S: ChangeSource> Term<'_, S> {
 
     async fn look(&mut self) -> FollowResult<()> {
         self.roster.look(&mut self.source).await?;
-        if self.writer.record.published.0 != self.roster.published {
+        // After a fresh start there is no such transaction yet, whatever the stamp is.
+        if self.writer.record.published.0 != self.roster.published || self.writer.record.published.1 == 0 {
             self.writer.record.published = (self.roster.published, self.source.new_transaction_id().await?);
         }
         self.advance().await
