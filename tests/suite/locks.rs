@@ -11,7 +11,8 @@ use testkit::{until, wait_for};
 use crate::app::*;
 use crate::stage::{SECOND, Stage};
 
-const LOCK: &str = "t:{user:1}:lock";
+/// The entry's own key.
+const LOCK: &str = "t:{user:1}";
 
 run_on!([Memory, Single, Cluster, Sentinel]: a_stampede_is_one_load);
 run_on!([Memory, Single, Cluster]: different_keys_load_at_once);
@@ -37,8 +38,14 @@ run_on!([Single]:
     five_thousand_contended_keys_take_no_more_connections_or_tasks,
     shutdown_frees_locks,
     a_hit_is_one_round_trip_and_a_miss_three,
+    a_plain_miss_and_a_plain_eviction_run_no_script_that_the_server_can_spare,
+    a_load_waits_for_a_refresh_whose_entry_has_expired,
     concurrent_reads_leave_as_one_mget,
 );
+
+fn has_only_the_lock(stage: &Stage) -> bool {
+    stage.keys("t:{*") == [LOCK] && stage.redis::<usize>(&format!("STRLEN {LOCK}")) <= 33
+}
 
 async fn until_awaited(stage: &Stage) {
     until("a waiter has marked the lock", async || stage.redis::<u8>(&format!("STRLEN {LOCK}")) == 33).await;
@@ -191,10 +198,10 @@ async fn without_sync_each_process_loads_and_only_the_lock_holder_stores(stage: 
     let (one, other) = stage.two_apps().await;
     let (hold, first) = one.held(async |app| unsynced(&app, 1).await).await;
     assert_eq!(unsynced(&other, 1).await, Ok(Some(1)));
-    assert_eq!((one.loads(), stage.keys("t:{*")), (2, vec![LOCK.to_owned()]));
+    assert_eq!((one.loads(), has_only_the_lock(&stage)), (2, true));
     drop(hold);
     assert_eq!(first.await.unwrap(), Ok(Some(1)));
-    assert_eq!(stage.keys("t:{*"), ["t:{user:1}"]);
+    assert_eq!((stage.keys("t:{*"), has_only_the_lock(&stage)), (vec![LOCK.to_owned()], false));
 }
 
 async fn when_wait_runs_out_a_process_loads_once_and_stores_nothing(stage: Stage) {
@@ -205,7 +212,7 @@ async fn when_wait_runs_out_a_process_loads_once_and_stores_nothing(stage: Stage
     let (one, other) = stage.two_apps().await;
     let (_hold, _holder) = one.held(async |app| find(&app, 1).await).await;
     assert_eq!(impatient(&other, 1).await, Ok(Some(1)));
-    assert_eq!((other.cache.stats().unlocked_loads, stage.keys("t:{*")), (1, vec![LOCK.to_owned()]));
+    assert_eq!((other.cache.stats().unlocked_loads, has_only_the_lock(&stage)), (1, true));
 }
 
 async fn a_holder_whose_lease_lapsed_touches_neither_lock_nor_entry(stage: Stage) {
@@ -217,7 +224,7 @@ async fn a_holder_whose_lease_lapsed_touches_neither_lock_nor_entry(stage: Stage
     let token: String = stage.redis(&format!("GET {LOCK}"));
     drop(first_hold);
     assert_eq!(first.await.unwrap(), Ok(Some(1)));
-    assert_eq!((stage.redis(&format!("GET {LOCK}")), stage.keys("t:{*}").len()), (token, 0));
+    assert_eq!((stage.redis(&format!("GET {LOCK}")), has_only_the_lock(&stage)), (token, true));
     drop(second_hold);
     assert_eq!((second.await.unwrap(), find(&one, 1).await), (Ok(Some(2)), Ok(Some(2))));
 }
@@ -340,4 +347,39 @@ async fn concurrent_reads_leave_as_one_mget(stage: Stage) {
     let [mgets, gets] = tokio::task::spawn_blocking(attempts).await.unwrap();
     assert!(gets <= 1, "only the first may leave alone, on an idle line");
     assert_eq!((mgets, app.loads()), (1, 100));
+}
+
+async fn a_plain_miss_and_a_plain_eviction_run_no_script_that_the_server_can_spare(stage: Stage) {
+    let (app, server) = (stage.app().await, stage.server());
+    let has = |options: &str| {
+        server.try_run::<redis::Value>(&format!("SET x y {options}").split(' ').collect::<Vec<_>>()).is_ok()
+    };
+    let scripts_of_each = if has("IFEQ z") {
+        0
+    } else if has("NX GET") {
+        1
+    } else {
+        3
+    };
+    let scripts = || server.calls("eval") + server.calls("evalsha");
+    // Probes and check-ins run scripts too, but not in every round.
+    until("a round has only its own scripts", async || {
+        let before = scripts();
+        assert_eq!(find(&app, 1).await, Ok(Some(1)));
+        app.cache.evict("user:1").await.unwrap();
+        scripts() - before == scripts_of_each
+    })
+    .await;
+}
+
+async fn a_load_waits_for_a_refresh_whose_entry_has_expired(stage: Stage) {
+    let (one, other) = stage.two_apps().await;
+    find(&one, 1).await.unwrap();
+    let (hold, refresh) = one.held(async |app| app.cache.refreshing(find(&app, 1)).await).await;
+    stage.redis::<()>(&format!("DEL {LOCK}"));
+    let waiter = other.spawn(async |app| find(&app, 1).await);
+    until("it waits", async || stage.redis::<u8>(&format!("STRLEN {LOCK}:lock")) == 33).await;
+    assert_eq!(stage.keys("t:{*}"), [""; 0]);
+    drop(hold);
+    assert_eq!((refresh.await.unwrap(), waiter.await.unwrap(), one.loads()), (Ok(Some(1)), Ok(Some(1)), 2));
 }

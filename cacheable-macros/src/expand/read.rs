@@ -9,12 +9,13 @@ use super::{Expansion, at, hygienic};
 use crate::checks;
 use crate::resources::is_resource;
 use crate::signature::Argument;
+use crate::template::Template;
 
 impl Expansion<'_> {
     pub(super) fn cacheable(&self) -> TokenStream {
         let (constants, shape, begin) = (self.constants(), self.shape(), self.begin());
         let (argument_checks, option_checks) = (self.argument_checks(), self.option_checks());
-        let (extras, follow) = (self.extras(), self.follow());
+        let (extras, follow) = (self.extras(), self.follow(&self.hit_by_tokens()));
         let permit = self.permit(&hygienic!(#begin #extras));
         let rules = self.with_rules(&hygienic!(__permit), &hygienic!(__permit));
         let load = if self.options.background.is_some() {
@@ -68,6 +69,27 @@ impl Expansion<'_> {
         })
     }
 
+    /// For `reads`: returns a local hit before the follower's view is asked. It repeats the key and the tags, so those must
+    /// have no call in them.
+    fn hit_by_tokens(&self) -> TokenStream {
+        let template = &self.options.keys[0];
+        let mut placeholders = self.options.tags.iter().chain([template]).flat_map(Template::placeholders);
+        if self.options.reads.is_empty() || !self.key_decides_rows() || placeholders.any(|one| one.has_call) {
+            return TokenStream::new();
+        }
+        let (private, tags) = (self.private(Span::call_site()), self.declared_tags());
+        let key = self.keys.statements(template, &quote!(for_read), |placeholder| self.keys.write(placeholder));
+        let reader = quote_spanned!(self.output_span()=> __shape.reader(__site, __policy));
+        hygienic! {
+            if let ::core::option::Option::Some(__tokens) = #private::Reads::last_tokens(__target, __site, __policy) {
+                #key
+                if let ::core::option::Option::Some(__output) = #reader.by_tokens(__target, __key.finish_in_place(), &#tags, __tokens) {
+                    return __output;
+                }
+            }
+        }
+    }
+
     /// `by_number` repeats the target, so that must have no call in it.
     fn may_hit_by_number(&self) -> bool {
         let options = self.options;
@@ -94,7 +116,7 @@ impl Expansion<'_> {
         });
         let (argument_checks, permit) = (self.argument_checks(), self.permit(&batch));
         let (rules, body) = (self.with_rules(&hygienic!(__permit), &hygienic!(__permit)), self.pinned_body());
-        let follow = self.follow();
+        let follow = self.follow(&TokenStream::new());
         let argument = self.function.argument(&list.unraw().to_string());
         let narrow = match argument.and_then(|list| list.ty.as_ref()) {
             Some(Type::Reference(reference)) => {
@@ -145,8 +167,12 @@ impl Expansion<'_> {
 
     /// Those that are known before the body.
     pub(super) fn tags(&self) -> TokenStream {
+        self.with_row_tags(self.declared_tags())
+    }
+
+    fn declared_tags(&self) -> TokenStream {
         let tags = self.options.tags.iter().filter(|tag| !self.uses_result(tag)).map(|tag| self.keys.build(tag));
-        self.with_row_tags(quote!([#(#tags),*]))
+        quote!([#(#tags),*])
     }
 
     /// What only a miss needs.

@@ -9,11 +9,12 @@ use super::keys::Fragments;
 use super::{Expansion, at, hygienic, operand};
 use crate::options::Named;
 use crate::reads::{Condition, Read};
+use crate::template::Placeholder;
 use crate::tokens;
 
 impl Expansion<'_> {
-    /// Binds `__target` and `__reads`, and `__policy` anew.
-    pub(super) fn follow(&self) -> TokenStream {
+    /// Binds `__target` and `__reads`, and `__policy` anew. `first` comes as soon as there is a target.
+    pub(super) fn follow(&self, first: &TokenStream) -> TokenStream {
         if self.options.reads.is_empty() {
             return TokenStream::new();
         }
@@ -26,10 +27,25 @@ impl Expansion<'_> {
             #filter_check
             let __target = #cache;
             #(let __target = __target #modifiers;)*
+            #first
             let __types = [#(#types),*];
             let __reads = #private::Reads::of(__target, __declaration, &__types).await;
             let __policy = &__reads.policy(__policy);
         }
+    }
+
+    /// Whether two calls with one key read the same rows.
+    pub(super) fn key_decides_rows(&self) -> bool {
+        let text = |tokens: TokenStream| tokens.to_string().replace([' ', '&', '*'], "").replace("()", "");
+        let is_in_key = |condition: &Condition| {
+            let value = text(condition.value.to_token_stream());
+            self.options.keys[0].placeholders().any(|Placeholder { root, steps, .. }| {
+                let rest = value.strip_prefix(&format!("{root}{}", text(quote!(#(.#steps)*))));
+                rest.is_some_and(|rest| rest.is_empty() || (rest.starts_with('.') && rest.chars().all(is_in_path)))
+            })
+        };
+        let mut of_arguments = self.options.reads.iter().filter(|read| !self.is_from_result(read));
+        of_arguments.all(|read| read.conditions.iter().all(|one| matches!(one.value, Expr::Lit(_)) || is_in_key(one)))
     }
 
     /// Defines `DECLARATION`, and adds it to the program's list.
@@ -175,6 +191,10 @@ impl Expansion<'_> {
         });
         loops.into_iter().rfold(push, |body, (item, items)| hygienic!(for #item in #items { #body }))
     }
+}
+
+fn is_in_path(letter: char) -> bool {
+    letter.is_alphanumeric() || matches!(letter, '_' | '.')
 }
 
 /// A variable or a field is borrowed. Anything else, such as a call of `map`, is taken as it is.

@@ -68,13 +68,14 @@ pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Re
     let (redis, key) = (redis(cache)?, &cache.qualify(key.clone()));
     let read = async |part| Ok::<_, Error>(redis.read(key, part).await?.zip(redis.time_left(key, part).await?));
     let decode = |(bytes, left): (Vec<u8>, Duration)| (content(cache, key, &bytes), left);
-    let (primary, backup) = (read(Part::Value).await?, read(Part::Backup).await?);
+    let (mut primary, backup) = (read(Part::Value).await?, read(Part::Backup).await?);
+    let lock = primary.take_if(|(bytes, _)| crate::store::is_lock(bytes)).or(read(Part::Lock).await?);
     let bytes = primary.as_ref().or(backup.as_ref()).map_or(&[][..], |(bytes, _)| bytes);
     Ok(Inspection {
         inputs: super::explain::inputs(cache, redis, key, bytes).await?,
         primary: primary.map(decode),
         backup: backup.map(decode),
-        lock: read(Part::Lock).await?.map(|(token, left)| (String::from_utf8_lossy(&token).into_owned(), left)),
+        lock: lock.map(|(token, left)| (String::from_utf8_lossy(&token).into_owned(), left)),
     })
 }
 

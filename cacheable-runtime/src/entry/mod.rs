@@ -111,7 +111,7 @@ impl EntrySpec {
         config: &Config,
     ) -> Self {
         let Declared { key, tags, policy, value_type, can_be_absent } = declared;
-        let entry_type = EntryType::new(value_type.id, policy.version, tags).with_result_tags(policy.result_tags);
+        let entry_type = EntryType::new(value_type.id, policy, tags);
         Self {
             instance: policy.instance.and_then(|path| function.instance(path)),
             key: if namespace.is_some() { qualify(namespace, key.clone()) } else { key.clone() },
@@ -163,7 +163,7 @@ impl EntrySpec {
         entry_type: EntryType,
         instance: Option<u16>,
     ) -> Result<(), &'static str> {
-        if entry_type != self.entry_type || (value.is_none() && !self.can_be_absent) {
+        if !self.entry_type.accepts(&entry_type) || (value.is_none() && !self.can_be_absent) {
             return Err("it was written with another type, version or tags");
         }
         self.check_instance(instance)

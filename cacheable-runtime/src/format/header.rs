@@ -137,6 +137,14 @@ impl Header {
         bytes.get(16..24).map_or(0, number)
     }
 
+    /// In an entry that is encoded.
+    pub fn set_times(entry: &mut [u8], written_at: u64, expires_at: u64) {
+        if let Some((written, expires)) = entry.get_mut(TIMES_OFFSET..FIXED_BYTES).map(|times| times.split_at_mut(6)) {
+            written.copy_from_slice(&written_at.to_be_bytes()[2..]);
+            expires.copy_from_slice(&expires_at.to_be_bytes()[2..]);
+        }
+    }
+
     pub fn ttl(&self) -> Duration {
         Duration::from_millis(self.expires_at.saturating_sub(self.written_at))
     }

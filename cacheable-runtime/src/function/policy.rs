@@ -37,6 +37,8 @@ pub struct Policy {
     /// Zero unless tags come from the result. Then readers and writers must agree on it: it holds the tokens of `reads`.
     pub(crate) result_tags: u64,
     pub(crate) coverage: Coverage,
+    /// A digest of the follower's tokens for all its `reads`, and of whether it has tags from its result.
+    pub(crate) tokens: u64,
 }
 
 /// Whether one call may rely on the follower.
@@ -99,6 +101,7 @@ impl Policy {
             instance: None,
             result_tags: 0,
             coverage: Coverage::Unneeded,
+            tokens: 0,
         }
     }
 

@@ -121,6 +121,9 @@ pub(crate) struct Function {
     pub name: &'static str,
     pub entry_size: &'static SizeEstimate,
     pub miss_streak: MissStreak,
+    /// For `reads`, outside and inside a namespace: the last digest of its tokens, XORed with the follower's generation at the
+    /// time. Under any other generation that gives a digest which no entry has.
+    pub last_tokens: [AtomicU64; 2],
     pub overrides: Overrides,
     logs_keys: bool,
     /// Each thread has its own, so that counting takes no lock and bounces no cache line.
@@ -288,6 +291,7 @@ impl Registry {
                 logs_keys: self.logs_keys,
                 entry_size: &site.entry_size,
                 miss_streak: MissStreak::default(),
+                last_tokens: Default::default(),
                 counts: ThreadLocal::new(),
                 has_warned: Default::default(),
                 is_generic: OnceLock::new(),

@@ -126,6 +126,11 @@ where
     }
 
     #[inline(always)]
+    pub fn by_tokens(&self, target: Target<'_>, key: &Key, tags: &[Key], tokens: u64) -> Option<F::Output> {
+        local_hit::get_without_rows(target, self.with_shortcut(), (key, tags), tokens, F::join)
+    }
+
+    #[inline(always)]
     fn with_shortcut(&self) -> Reader<'a, Arc<T>> {
         Reader { typed: Typed::WITH_SHORTCUT, ..self.any.reader }
     }
@@ -143,6 +148,12 @@ impl<F: Form<Value = T>, T: Clone> AnyReader<'_, F, T> {
     #[inline(always)]
     pub fn by_number(&self, _: Target<'_>, _: &str, _: Option<u64>) -> Option<F::Output> {
         None
+    }
+
+    /// A local hit of a function with `reads`, before the tags of its rows are made.
+    #[inline(always)]
+    pub fn by_tokens(&self, target: Target<'_>, key: &Key, tags: &[Key], tokens: u64) -> Option<F::Output> {
+        local_hit::get_without_rows(target, self.reader, (key, tags), tokens, F::join)
     }
 
     #[inline(always)]

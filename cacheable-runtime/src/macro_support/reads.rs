@@ -1,12 +1,16 @@
 //! What a function with `reads` calls first.
 
+use std::sync::atomic::Ordering;
+
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::call::read::local_hit;
 use crate::follow::{Asker, Declaration, Read, Tokens};
-use crate::function::{Coverage, Policy, Warning};
+use crate::function::{Coverage, Policy, Site, Warning};
 use crate::key::column::ValueType;
 use crate::key::{ItemTokens, Key};
-use crate::state::{Context, Target, TransactionState};
+use crate::state::{Cache, Context, Target, TransactionState};
 
 /// What the follower says of a function's dependencies, for one call.
 #[doc(hidden)]
@@ -18,11 +22,17 @@ pub struct Reads {
 
 #[doc(hidden)]
 impl Reads {
+    /// For `by_tokens`.
+    #[inline(always)]
+    pub fn last_tokens(target: Target<'_>, site: &'static Site, policy: &Policy) -> Option<u64> {
+        Some(local_hit::last_tokens(target, site, !policy.local.is_zero())?.wrapping_add(policy.result_tags))
+    }
+
     pub async fn of(target: Target<'_>, declaration: &'static Declaration, types: &[ValueType]) -> Self {
         let found = target.with(|cache, context| {
             let is_checked = context.is_some_and(|context| context.reads_check.is_some());
             let asker = Asker { declaration, types, is_in_namespace: cache.own_namespace().is_some() };
-            (!is_checked).then(|| cache.inner.following.coverage(asker))
+            (!is_checked).then(|| ask(cache, asker))
         });
         let (coverage, tokens) = match found {
             Some(found) if found.0 != Coverage::Unfollowed => found,
@@ -34,10 +44,8 @@ impl Reads {
     pub fn policy(&self, policy: &Policy) -> Policy {
         let of_result = self.reads.iter().zip(&self.tokens).filter(|(read, _)| read.is_from_result);
         let digest = |digest, (_, tokens): (_, &ItemTokens)| xxh3_64_with_seed(&tokens.rows.to_be_bytes(), digest) | 1;
-        let mut policy = *policy;
-        policy.result_tags = of_result.fold(policy.result_tags, digest);
-        policy.coverage = self.coverage;
-        policy
+        let tokens = digest_of(&self.tokens).wrapping_add(policy.result_tags);
+        Policy { result_tags: of_result.fold(policy.result_tags, digest), coverage: self.coverage, tokens, ..*policy }
     }
 
     /// A function that is not followed has none, and uses no tags.
@@ -50,11 +58,27 @@ impl Reads {
     }
 
     /// Begins the list of a call's tags.
-    pub fn tags(&self, declared: &[Key]) -> Vec<Key> {
-        let mut tags = Vec::with_capacity(declared.len() + self.reads.len());
-        tags.extend_from_slice(declared);
-        tags
+    pub fn tags(&self, declared: &[Key]) -> SmallVec<[Key; 2]> {
+        declared.iter().cloned().collect()
     }
+}
+
+/// Also notes the answer for the local hits of later calls.
+fn ask(cache: &Cache, asker: Asker<'_>) -> (Coverage, Tokens) {
+    // Read first, so that it is never newer than the tokens.
+    let generation = cache.inner.following.generation();
+    let (coverage, tokens) = cache.inner.following.coverage(asker);
+    let last = &cache.inner.functions.of(asker.declaration.site).last_tokens[usize::from(asker.is_in_namespace)];
+    let word = digest_of(&tokens) ^ generation;
+    if matches!(coverage, Coverage::Current { .. }) && last.load(Ordering::Relaxed) != word {
+        last.store(word, Ordering::Relaxed);
+    }
+    (coverage, tokens)
+}
+
+/// Tokens are random, so a sum tells them apart.
+fn digest_of(tokens: &[ItemTokens]) -> u64 {
+    tokens.iter().flat_map(|item| [item.rows, item.table.unwrap_or(0)]).fold(0, u64::wrapping_add)
 }
 
 async fn unfollowed(target: Target<'_>, declaration: &'static Declaration, types: &[ValueType]) -> (Coverage, Tokens) {

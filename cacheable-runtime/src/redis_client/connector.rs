@@ -15,9 +15,10 @@ use tokio::time::timeout;
 use super::connect_error::ConnectError;
 use super::credentials::{Credentials, Login, Secret};
 use super::location::Location;
-use super::socket::{Flow, Socket, Stream, connect_tcp};
+use super::socket::{Flow, Lent, Socket, Stream, connect_tcp};
 #[cfg(feature = "tls")]
 use super::tls::{Tls, TlsSettings};
+use super::wire::Wire;
 use crate::base::{Error, Host};
 
 /// Covers name resolution and a TLS handshake, which no caller waits for.
@@ -56,7 +57,8 @@ pub(crate) struct Connector {
 /// A connection has no task of its own. Its commands move only inside [`drive`](Self::drive).
 pub(super) struct Connection {
     pub commands: MultiplexedConnection,
-    pub flow: Flow,
+    stream: Lent,
+    flow: Flow,
     /// `None` for a Unix socket.
     pub peer: Option<SocketAddr>,
     /// The time that its password had left at the login.
@@ -78,6 +80,11 @@ impl Connection {
             output = work => output,
             never = &mut self.driver => match never {},
         }
+    }
+
+    /// Every command must have been answered.
+    pub fn into_wire(self) -> Wire {
+        Wire::new(self.stream.take_back(), self.flow)
     }
 }
 
@@ -185,14 +192,16 @@ impl Connector {
 
     async fn log_in(&self, transport: Transport, settings: &RedisConnectionInfo) -> Result<Connection, ConnectError> {
         let Transport { stream, flow, peer } = transport;
+        let stream = Lent::new(stream);
         let config = AsyncConnectionConfig::new().set_response_timeout(None);
-        let (commands, driver) = self.in_time(MultiplexedConnection::new_with_config(settings, stream, config)).await?;
+        let (commands, driver) =
+            self.in_time(MultiplexedConnection::new_with_config(settings, stream.clone(), config)).await?;
         // The driver's end fails every command, which is how its owner hears of it.
         let driver = Box::pin(async {
             driver.await;
             std::future::pending().await
         });
-        Ok(Connection { commands, flow, peer, login_valid_for: None, driver })
+        Ok(Connection { commands, stream, flow, peer, login_valid_for: None, driver })
     }
 
     async fn open(&self, address: &ConnectionAddr, host: Option<Arc<Host>>) -> Result<Transport, ConnectError> {

@@ -7,14 +7,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::packer::Packer;
-use super::pipeline::InFlightPipeline;
-use super::request::command_bytes;
+use super::packer::{Packed, Packer};
+use super::pipeline::{Answers, InFlightPipeline};
 use super::request_queue::{Batch, RequestQueue};
-use super::socket::Flow;
+use super::wire::Wire;
 
 /// Further requests wait and leave as one larger pipeline, which is cheaper for both sides.
 const MAX_PIPELINES_IN_FLIGHT: usize = 8;
@@ -34,8 +32,7 @@ const SECOND_LOOK: Duration = Duration::from_millis(5);
 pub(super) struct Dispatcher<'a> {
     queue: &'a RequestQueue,
     pub packer: Packer<'a>,
-    connection: MultiplexedConnection,
-    flow: Flow,
+    wire: Wire,
     timeout: Duration,
     /// Oldest first.
     in_flight: VecDeque<Sent>,
@@ -50,6 +47,7 @@ pub(super) struct Dispatcher<'a> {
 struct Sent {
     pipeline: InFlightPipeline,
     requests: usize,
+    commands: usize,
     request_bytes: usize,
     large_read_bytes: usize,
     #[cfg(feature = "metrics")]
@@ -63,8 +61,10 @@ struct Sent {
 }
 
 pub(super) enum Event {
-    /// The oldest pipeline has its answers, or the connection's error.
-    Answered(InFlightPipeline),
+    /// Those of the oldest pipeline.
+    Answered(Answers),
+    /// The callers wait until the dispatcher is dropped.
+    Broken(std::io::Error),
     /// `is_silent` if Redis had a whole time-out, and gave no other sign of life either.
     TimedOut { pipeline: InFlightPipeline, is_silent: bool },
     /// Requests from the queue, for [`Dispatcher::send`].
@@ -76,19 +76,12 @@ fn time_to_move(bytes: u64) -> Duration {
 }
 
 impl<'a> Dispatcher<'a> {
-    pub fn new(
-        queue: &'a RequestQueue,
-        packer: Packer<'a>,
-        connection: MultiplexedConnection,
-        flow: Flow,
-        timeout: Duration,
-    ) -> Self {
+    pub fn new(queue: &'a RequestQueue, packer: Packer<'a>, wire: Wire, timeout: Duration) -> Self {
         let timer = Box::pin(sleep(timeout));
         Self {
             queue,
             packer,
-            connection,
-            flow,
+            wire,
             timeout,
             in_flight: VecDeque::new(),
             answered: 0,
@@ -138,12 +131,13 @@ impl<'a> Dispatcher<'a> {
             return;
         }
         let count = requests.len();
-        let packed = self.packer.pack(requests);
-        let request_bytes = packed.commands.cmd_iter().map(command_bytes).sum();
+        let Packed { commands, recipients, reads } = self.packer.pack(requests);
+        let request_bytes = commands.bytes.len();
         let unanswered = request_bytes + self.in_flight.iter().map(|sent| sent.request_bytes).sum::<usize>();
         let now = Instant::now();
         self.in_flight.push_back(Sent {
-            pipeline: InFlightPipeline::new(packed, self.connection.clone()),
+            pipeline: InFlightPipeline { recipients, reads },
+            commands: commands.count,
             requests: count,
             request_bytes,
             large_read_bytes,
@@ -151,25 +145,26 @@ impl<'a> Dispatcher<'a> {
             left_at: now,
             deadline: now + self.timeout + time_to_move(SEND_BUFFER.min(unanswered) as u64),
             answered_before: self.answered,
-            flowed_before: self.flow.bytes(),
+            flowed_before: self.wire.flow.bytes(),
             flowed_at_extension: None,
         });
+        self.wire.send(commands);
     }
 
     fn poll_in_flight(&mut self, context: &mut Context<'_>) -> Poll<Event> {
-        // The first poll of each sends it, so all get one, in order.
-        for sent in &mut self.in_flight {
-            let _ = sent.pipeline.poll(context);
-        }
-        if let Some(sent) = self.in_flight.pop_front_if(|sent| sent.pipeline.is_answered()) {
+        let end = self.wire.poll(context);
+        if let Some(sent) = self.in_flight.pop_front_if(|sent| self.wire.has_answers(sent.commands)) {
             self.answered += 1;
             #[cfg(feature = "metrics")]
             metrics::histogram!("cacheable_redis_seconds").record(sent.left_at.elapsed());
-            return Poll::Ready(Event::Answered(sent.pipeline));
+            return Poll::Ready(Event::Answered(sent.pipeline.with_answers(self.wire.take(sent.commands))));
+        } else if end.is_ready() {
+            return end.map(Event::Broken);
         }
         while self.timer.as_mut().poll(context).is_ready() {
-            let (now, flowed) = (Instant::now(), self.flow.bytes());
+            let (now, flowed) = (Instant::now(), self.wire.flow.bytes());
             if let Some(sent) = self.in_flight.pop_front_if(|sent| sent.has_timed_out(now, flowed, self.timeout)) {
+                self.wire.skip(sent.commands);
                 let is_silent = sent.answered_before == self.answered && flowed - sent.flowed_before < LEAST_FLOW;
                 return Poll::Ready(Event::TimedOut { pipeline: sent.pipeline, is_silent });
             }

@@ -1,12 +1,14 @@
 //! A Redis client that knows nothing of the cache: routing, pipelining, and a circuit breaker for each server.
 //!
-//! The `redis` crate speaks the protocol. Its Cluster and Sentinel clients are not used, because they have no circuit
+//! The `redis` crate logs in and subscribes. Its Cluster and Sentinel clients are not used, because they have no circuit
 //! breaker for each shard, and follow one sentinel without comparing epochs.
 
 mod cluster;
+mod commands;
 mod connect_error;
 mod connector;
 mod credentials;
+mod dialect;
 mod dispatcher;
 mod error;
 pub(crate) mod fetched;
@@ -20,6 +22,7 @@ mod probe;
 mod reads;
 mod request;
 mod request_queue;
+mod resp;
 mod script;
 mod sentinel;
 mod sentinel_quorum;
@@ -29,14 +32,17 @@ mod socket;
 mod tls;
 mod topology;
 mod upkeep;
+mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+pub(crate) use self::commands::Commands;
 pub(crate) use self::connect_error::{ConnectError, is_crowded};
 pub(crate) use self::connector::{Access, Connector};
 pub use self::credentials::Credentials;
 pub(crate) use self::credentials::Secret;
+pub(crate) use self::dialect::Dialect;
 pub(crate) use self::error::{Refusal, RefusalKind, RequestError, parse};
 pub(crate) use self::fetched::{Fetched, Read};
 pub(crate) use self::location::Location;

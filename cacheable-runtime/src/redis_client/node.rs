@@ -4,8 +4,9 @@
 //! once, and only that task waits to find out whether the server is back.
 
 use std::future::pending;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -17,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connect_error::ConnectError;
-use super::connector::Connection;
+use super::dialect::Dialect;
 use super::dispatcher::{Dispatcher, Event};
 use super::error::parse;
 use super::error::{Refusal, RefusalKind, RequestError, RequestResult};
@@ -28,6 +29,7 @@ use super::probe::{PROBE, Time, tested_connection};
 use super::request::{Answer, Name, Operation, Priority, Request};
 use super::request_queue::{Batch, RequestQueue};
 use super::upkeep::{End, PROBE_INTERVAL, Upkeep};
+use super::wire::Wire;
 use crate::base::{Backoff, CoarseInstant, Host, Throttle};
 
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(400);
@@ -36,8 +38,20 @@ const LONGEST_QUEUE_WAIT: u32 = 40;
 
 /// A connection that has passed its probe.
 pub(super) struct Link {
-    connection: Connection,
-    span: Span,
+    pub wire: Wire,
+    pub span: Span,
+    /// `None` if it is still to be found out.
+    pub dialect: Option<Dialect>,
+    pub peer: Option<SocketAddr>,
+    pub login_valid_for: Option<Duration>,
+}
+
+/// Redis's clock showed `millis`, rounded up, at some moment between the other two.
+#[derive(Clone, Copy, Default)]
+struct ClockReading {
+    sent_at: CoarseInstant,
+    millis: u64,
+    received_at: CoarseInstant,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,8 +65,8 @@ pub(crate) struct Node {
     pub address: ConnectionAddr,
     pub(super) queue: RequestQueue,
     pub state: watch::Sender<State>,
-    /// A moment here, and a time in milliseconds that Redis's clock had not passed by then.
-    clock: Mutex<(CoarseInstant, u64)>,
+    clock: Mutex<ClockReading>,
+    dialect: AtomicU8,
     generation: AtomicU64,
     /// The connection on which reads may go. Any other may have reached a server that has lost writes.
     trusted_generation: AtomicU64,
@@ -72,6 +86,7 @@ impl Node {
             queue: RequestQueue::new(),
             state: watch::Sender::new(State::Starting),
             clock: Mutex::default(),
+            dialect: AtomicU8::new(0),
             generation: AtomicU64::new(0),
             trusted_generation: AtomicU64::new(u64::MAX),
             is_in_doubt: AtomicBool::new(false),
@@ -178,9 +193,28 @@ impl Node {
 
     /// When Redis's clock reaches `millis`, or a little before.
     pub fn local_time_of(&self, millis: u64) -> CoarseInstant {
-        let (moment, time) = *self.clock.lock();
+        let ClockReading { sent_at: moment, millis: time, .. } = *self.clock.lock();
         let distance = Duration::from_millis(millis.abs_diff(time));
         (if millis < time { moment - distance } else { moment + distance }) - CoarseInstant::LAG
+    }
+
+    /// A time in milliseconds that Redis's clock has reached.
+    pub fn time(&self) -> u64 {
+        let ClockReading { millis, received_at, .. } = *self.clock.lock();
+        let since = received_at.elapsed().saturating_sub(CoarseInstant::LAG);
+        millis.saturating_sub(1).saturating_add(since.as_millis() as u64)
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        Dialect::ALL[usize::from(self.dialect.load(Ordering::Relaxed))]
+    }
+
+    pub(super) fn set_dialect(&self, dialect: Dialect) {
+        self.dialect.store(dialect as u8, Ordering::Relaxed);
+    }
+
+    pub(super) fn trial_of_dialect(&self, network: &Network) -> super::Commands {
+        Dialect::trial(&network.probe_key(&self.hash_tag.lock(), &crate::base::token()), network.is_cluster())
     }
 
     pub fn run(self: Arc<Self>, network: Arc<Network>, host: Arc<Host>) -> impl Future<Output = ()> {
@@ -227,10 +261,10 @@ impl Node {
     }
 
     pub(super) async fn connect(&self, network: &Network, host: &Arc<Host>) -> Result<Link, ConnectError> {
-        let (connection, span) = tested_connection(self, network, host).await?;
+        let link = tested_connection(self, network, host).await?;
         // It is never taken back, since a read that is under way may have been split.
-        network.is_sharded.fetch_or(span != Span::AnyKeys, Ordering::Relaxed);
-        Ok(Link { connection, span })
+        network.is_sharded.fetch_or(link.span != Span::AnyKeys, Ordering::Relaxed);
+        Ok(link)
     }
 
     /// Sends pipelines until a connection fails, and says why.
@@ -243,6 +277,7 @@ impl Node {
         loop {
             let generation = network.connections.fetch_add(1, Ordering::SeqCst).wrapping_add(1);
             self.generation.store(generation.into(), Ordering::SeqCst);
+            self.set_dialect(link.dialect.unwrap_or(Dialect::ScriptsOnly));
             self.close_breaker();
             network.primaries_changed.notify_one();
             match self.serve(link, network, host).await {
@@ -254,7 +289,7 @@ impl Node {
 
     async fn serve(
         self: &Arc<Self>,
-        Link { mut connection, span }: Link,
+        Link { wire, span, dialect, peer, login_valid_for }: Link,
         network: &Arc<Network>,
         host: &Arc<Host>,
     ) -> End {
@@ -262,23 +297,23 @@ impl Node {
             node: Arc::clone(self),
             network: Arc::clone(network),
             host: Arc::clone(host),
-            peer: connection.peer,
-            login_valid_for: connection.login_valid_for,
+            peer,
+            login_valid_for,
+            knows_dialect: dialect.is_some(),
         };
         // In a task, so that its timers are not polled with each pipeline.
         let upkeep = AbortOnDropHandle::new(tokio::spawn(upkeep.run()));
         let packer = Packer::new(span, &network.group_arguments);
-        let (commands, flow) = (connection.commands.clone(), connection.flow.clone());
-        let mut dispatcher = Dispatcher::new(&self.queue, packer, commands, flow, network.connector.timeout);
+        let mut dispatcher = Dispatcher::new(&self.queue, packer, wire, network.connector.timeout);
         let end = tokio::select! {
             biased;
-            Err(reason) = connection.drive(self.dispatch(&mut dispatcher, network)) => End::Failed(reason),
+            Err(reason) = self.dispatch(&mut dispatcher, network) => End::Failed(reason),
             end = upkeep => end.unwrap_or_else(|error| End::Failed(error.to_string())),
         };
         if matches!(end, End::Replaced(_)) {
             dispatcher.stop_sending();
             // The successor goes on even if these last answers are lost.
-            let _ = connection.drive(self.dispatch(&mut dispatcher, network)).await;
+            let _ = self.dispatch(&mut dispatcher, network).await;
         }
         end
     }
@@ -294,11 +329,8 @@ impl Node {
                     }
                     dispatcher.send(self.without_overdue(batch, timed_out_at, network));
                 }
-                Event::Answered(mut pipeline) => {
-                    let mut answers = match pipeline.take_answers() {
-                        Ok(answers) => answers,
-                        Err(error) => return Err(self.fail_connection(&error)),
-                    };
+                Event::Broken(error) => return Err(self.fail_connection(&error)),
+                Event::Answered(mut answers) => {
                     self.resend_unknown_scripts(&mut answers, &mut dispatcher.packer);
                     match self.inspect(&answers, network) {
                         Ok(()) => answers.deliver(),
@@ -357,7 +389,8 @@ impl Node {
     }
 
     pub(super) fn set_clock(&self, sent_at: CoarseInstant, (seconds, micros): Time) {
-        *self.clock.lock() = (sent_at, seconds.saturating_mul(1000).saturating_add(micros.div_ceil(1000)));
+        let millis = seconds.saturating_mul(1000).saturating_add(micros.div_ceil(1000));
+        *self.clock.lock() = ClockReading { sent_at, millis, received_at: CoarseInstant::now() };
     }
 
     fn note_error(&self, network: &Network, error: &RequestError) {

@@ -3,15 +3,17 @@
 //! Requests for one key keep their order, except that reads go last, which can only make them newer.
 
 use foldhash::{HashMap, HashSet};
-use redis::{Cmd, Pipeline};
 
+use super::commands::Commands;
 use super::network::range_of;
-use super::reads::{Reads, read_command};
+use super::reads::Reads;
 use super::request::{Operation, Reply, Request};
 use super::script::{Script, ScriptCall};
 
 /// Bounds how long one script keeps Redis from its other clients.
 const MAX_GROUP: usize = 256;
+const USUAL_COMMAND_BYTES: usize = 256;
+const USUAL_NAME_BYTES: usize = 64;
 
 /// What a server lets one command span.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +36,8 @@ pub(super) struct Packer<'a> {
 pub(super) enum Recipients {
     Nobody,
     Command(Reply),
+    /// For this many commands.
+    Several(Reply, usize),
     /// The requests are kept, in case the server does not know the script's hash.
     Script {
         requests: Vec<Request>,
@@ -47,32 +51,46 @@ pub(super) enum Recipients {
 /// Sorts requests into the commands that they will become, in order.
 #[derive(Default)]
 struct Groups {
-    all: Vec<Vec<Request>>,
+    all: Vec<Group>,
     /// The group that the next call may join, by script, number of keys and, where it matters, slot.
     open: HashMap<(usize, usize, Option<u16>), usize>,
     /// The last group with a call in each slot.
     last_of_slot: HashMap<u16, usize>,
 }
 
+enum Group {
+    Calls(Vec<Request>),
+    Other(Request),
+}
+
 impl Groups {
     fn add(&mut self, request: Request, span: Span) {
         let call = match &request.operation {
             Operation::Script(call) if call.script.is_grouped && !request.is_asking => call,
+            Operation::Commands(Commands { slot: Some(slot), .. }) => {
+                if !self.open.is_empty() {
+                    self.last_of_slot.insert(*slot, self.all.len());
+                }
+                return self.all.push(Group::Other(request));
+            }
             // Its keys are unknown, so no later call may go ahead of it.
-            _ => {
+            operation => {
                 self.open.clear();
-                return self.all.push(vec![request]);
+                let is_call = matches!(operation, Operation::Script(_));
+                return self.all.push(if is_call { Group::Calls(vec![request]) } else { Group::Other(request) });
             }
         };
         let kind = (address(call.script), call.key_count, (span != Span::AnyKeys).then_some(call.slot));
         let last_of_slot = self.last_of_slot.entry(call.slot).or_default();
         let group = self.open.entry(kind).or_insert(self.all.len());
-        if *group < *last_of_slot || self.all.get(*group).is_none_or(|calls| calls.len() == MAX_GROUP) {
-            *group = self.all.len();
-            self.all.push(Vec::new());
+        match self.all.get_mut(*group) {
+            Some(Group::Calls(calls)) if *last_of_slot <= *group && calls.len() < MAX_GROUP => calls.push(request),
+            _ => {
+                *group = self.all.len();
+                self.all.push(Group::Calls(vec![request]));
+            }
         }
         *last_of_slot = *group;
-        self.all[*group].push(request);
     }
 }
 
@@ -81,17 +99,38 @@ fn address(script: &'static Script) -> usize {
 }
 
 /// The commands, and the recipients of each but the reads at the end.
-#[derive(Default)]
 pub(super) struct Packed {
-    pub commands: Pipeline,
+    pub commands: Commands,
     pub recipients: Vec<Recipients>,
     pub reads: Reads,
 }
 
 impl Packed {
-    fn push(&mut self, command: Cmd, recipients: Recipients) {
-        self.commands.add_command(command);
-        self.recipients.push(recipients);
+    fn ask_if(&mut self, is_asking: bool) {
+        if is_asking {
+            self.commands.push(&[b"ASKING"]);
+            self.recipients.push(Recipients::Nobody);
+        }
+    }
+
+    fn push(&mut self, Request { operation, reply, is_asking, .. }: Request) {
+        self.ask_if(is_asking);
+        match operation {
+            Operation::Commands(own) => {
+                self.commands.append(&own);
+                let is_one = own.count == 1;
+                self.recipients.push(if is_one {
+                    Recipients::Command(reply)
+                } else {
+                    Recipients::Several(reply, own.count)
+                });
+            }
+            Operation::Get { name, .. } => {
+                self.commands.push(&[b"GET", &name]);
+                self.recipients.push(Recipients::Get(reply));
+            }
+            Operation::Script(_) => {}
+        }
     }
 }
 
@@ -105,65 +144,62 @@ impl<'a> Packer<'a> {
     }
 
     pub fn pack(&mut self, mut requests: Vec<Request>) -> Packed {
-        let mut groups = Groups::default();
         let is_read = |request: &Request| matches!(request.operation, Operation::Get { .. }) && !request.is_asking;
+        let others = requests.iter().filter(|request| !is_read(request)).count();
+        let commands = Commands::with_capacity(others * USUAL_COMMAND_BYTES + requests.len() * USUAL_NAME_BYTES);
+        let mut groups = Groups { all: Vec::with_capacity(others), ..Groups::default() };
         for request in requests.extract_if(.., |request| !is_read(request)) {
             groups.add(request, self.span);
         }
-        let mut packed = Packed::default();
+        let mut packed = Packed { commands, recipients: Vec::with_capacity(groups.all.len()), reads: Reads::default() };
         for group in groups.all {
-            self.pack_group(group, &mut packed);
+            match group {
+                Group::Calls(requests) => self.pack_calls(requests, &mut packed),
+                Group::Other(request) => packed.push(request),
+            }
         }
-        packed.reads = Reads::pack(requests, self.span, &mut packed.commands);
+        if !requests.is_empty() {
+            packed.reads = Reads::pack(requests, self.span, &mut packed.commands);
+        }
         packed
     }
 
-    fn pack_group(&mut self, mut requests: Vec<Request>, packed: &mut Packed) {
-        if requests.iter().any(|request| request.is_asking) {
-            packed.push(redis::cmd("ASKING"), Recipients::Nobody);
-        }
+    fn pack_calls(&mut self, requests: Vec<Request>, packed: &mut Packed) {
+        packed.ask_if(requests.iter().any(|request| request.is_asking));
         let calls: Vec<&ScriptCall> = requests
             .iter()
             .filter_map(|request| if let Operation::Script(call) = &request.operation { Some(call) } else { None })
             .collect();
-        if let Some(&ScriptCall { script, key_count, .. }) = calls.first().copied() {
-            let was_sent = self.sent_scripts.as_mut().is_some_and(|sent| !sent.insert(address(script)));
-            let is_by_hash = was_sent && !script.always_sends_text && !calls.iter().any(|call| call.needs_text);
-            let command = self.script_command(script, key_count, &calls, is_by_hash);
-            return packed.push(command, Recipients::Script { requests, is_grouped: script.is_grouped, is_by_hash });
-        }
-        match requests.pop() {
-            Some(Request { operation: Operation::Command(command), reply, .. }) => {
-                packed.push(command, Recipients::Command(reply))
-            }
-            Some(Request { operation: Operation::Get { name, .. }, reply, .. }) => {
-                packed.push(read_command("GET", &[&name]), Recipients::Get(reply))
-            }
-            _ => {}
-        }
+        let Some(&&ScriptCall { script, .. }) = calls.first() else { return };
+        let was_sent = self.sent_scripts.as_mut().is_some_and(|sent| !sent.insert(address(script)));
+        let is_by_hash = was_sent && !script.always_sends_text && !calls.iter().any(|call| call.needs_text);
+        self.write_calls(&calls, is_by_hash, &mut packed.commands);
+        packed.recipients.push(Recipients::Script { requests, is_grouped: script.is_grouped, is_by_hash });
     }
 
-    fn script_command(&self, script: &Script, key_count: usize, calls: &[&ScriptCall], is_by_hash: bool) -> Cmd {
+    fn write_calls(&self, calls: &[&ScriptCall], is_by_hash: bool, commands: &mut Commands) {
+        let Some(first @ &&ScriptCall { script, key_count, slot, .. }) = calls.first() else { return };
         let source = script.source();
         let (verb, body) = if is_by_hash { ("EVALSHA", &source.hash) } else { ("EVAL", &source.text) };
-        let width = calls.first().map_or(0, |call| call.words().count());
-        let mut command = Cmd::with_capacity(8 + calls.len() * width, body.len() + 128 + calls.len() * width * 48);
-        command.arg(verb).arg(body).arg(key_count * calls.len());
+        let shared =
+            self.group_arguments.get(range_of(slot, self.group_arguments.len())).map_or(&[][..], Vec::as_slice);
+        let width = first.words().count();
+        commands.begin(3 + calls.len() * width + if script.is_grouped { 1 + shared.len() } else { 0 });
+        commands.word(verb.as_bytes());
+        commands.word(body.as_bytes());
+        commands.number(key_count * calls.len());
         let mut rows: Vec<_> = calls.iter().map(|call| call.words()).collect();
-        let mut add_columns = |command: &mut Cmd, count: usize| {
+        let mut add_columns = |commands: &mut Commands, count: usize| {
             for _ in 0..count {
-                for word in rows.iter_mut().filter_map(Iterator::next) {
-                    command.arg(word);
-                }
+                rows.iter_mut().for_each(|row| commands.word(row.next().unwrap_or_default()));
             }
         };
-        add_columns(&mut command, key_count);
+        add_columns(commands, key_count);
         if script.is_grouped {
-            let range = range_of(calls.first().map_or(0, |call| call.slot), self.group_arguments.len());
-            command.arg(calls.len()).arg(self.group_arguments.get(range).map_or(&[][..], Vec::as_slice));
+            commands.number(calls.len());
+            shared.iter().for_each(|argument| commands.word(argument.as_bytes()));
         }
-        add_columns(&mut command, width - key_count);
-        command
+        add_columns(commands, width - key_count);
     }
 }
 
@@ -195,11 +231,9 @@ mod tests {
             reply: tokio::sync::oneshot::channel().0,
         };
         let packed = Packer::new(span, &[]).pack(operations.map(request).into());
-        let words = |command: &Cmd| {
-            let packed = String::from_utf8(command.get_packed_command()).unwrap();
-            packed.lines().skip(2).step_by(2).collect::<Vec<_>>().join(" ")
-        };
-        packed.commands.cmd_iter().map(words).collect()
+        let text = String::from_utf8(packed.commands.bytes).unwrap();
+        let words = |command: &str| command.lines().skip(2).step_by(2).collect::<Vec<_>>().join(" ");
+        text.split('*').skip(1).map(words).collect()
     }
 
     #[test]
@@ -217,5 +251,8 @@ mod tests {
         assert_eq!(after_its_slot, ["EVAL a 1 k1 1 v1", "EVAL b 1 k2 1 v2", "EVAL a 1 k2 1 v2"]);
         let after_a_command = commands(Span::AnyKeys, [call(&A, 1), redis::cmd("PING").into(), call(&A, 2)]);
         assert_eq!(after_a_command, ["EVAL a 1 k1 1 v1", "PING", "EVAL a 1 k2 1 v2"]);
+        let in_slot = |slot| Commands { slot: Some(slot), ..Commands::default().and(&[b"SET"]) }.into();
+        let around_a_slot = commands(Span::AnyKeys, [call(&A, 1), in_slot(2), call(&A, 3), call(&A, 2)]);
+        assert_eq!(around_a_slot, ["EVAL a 2 k1 k3 2 v1 v3", "SET", "EVAL a 1 k2 1 v2"]);
     }
 }

@@ -1,21 +1,15 @@
 //! A pipeline: commands that are sent together, in one write and with one deadline, and whose answers are handed out.
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
-
-use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
-use redis::aio::MultiplexedConnection;
-use redis::{Pipeline, RedisResult, Value};
+use redis::Value;
 
 use super::error::{RefusalKind, RequestError, RequestResult};
-use super::packer::{Packed, Recipients};
+use super::packer::Recipients;
 use super::reads::{Reads, is_wrong_type};
 use super::request::{Answer, Operation, Priority, Reply, Request};
 
 pub(super) struct InFlightPipeline {
-    exchange: MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>,
-    recipients: Vec<Recipients>,
-    reads: Reads,
+    pub recipients: Vec<Recipients>,
+    pub reads: Reads,
 }
 
 /// The answer to each command, and who waits for it.
@@ -33,46 +27,31 @@ pub(super) struct Unknown {
 }
 
 impl InFlightPipeline {
-    pub fn new(Packed { commands, recipients, reads }: Packed, connection: MultiplexedConnection) -> Self {
-        // If Tokio's budget could put off the sending, a later pipeline might go first.
-        let exchange = tokio::task::unconstrained(exchange(connection, commands));
-        Self { exchange: maybe_done(Box::pin(exchange)), recipients, reads }
-    }
-
-    /// The first poll sends it. It is ready from when its answers arrive until they are taken.
-    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        Pin::new(&mut self.exchange).poll(context)
-    }
-
-    pub fn is_answered(&self) -> bool {
-        matches!(self.exchange, MaybeDone::Done(_))
-    }
-
-    /// After an error, the callers wait until the pipeline is dropped.
-    pub fn take_answers(&mut self) -> RedisResult<Answers> {
-        let mut values = Pin::new(&mut self.exchange).take_output().transpose()?.unwrap_or_default().into_iter();
-        let pair = |(recipients, value)| match (recipients, value) {
-            (get @ Recipients::Get(_), Value::ServerError(error)) if is_wrong_type(&error) => (get, Ok(Value::Nil)),
-            (recipients, Value::ServerError(error)) => (recipients, Err(RequestError::of_server(&error))),
-            (recipients, value) => (recipients, Ok(value)),
+    pub fn with_answers(mut self, mut values: impl Iterator<Item = Value>) -> Answers {
+        let pair = |recipients| {
+            let answer = match (&recipients, values.next().unwrap_or(Value::Nil)) {
+                (Recipients::Several(_, count), first) => {
+                    let all: Vec<Value> = std::iter::once(first).chain(values.by_ref().take(count - 1)).collect();
+                    match &all[0] {
+                        Value::ServerError(error) if !is_wrong_type(error) => Err(RequestError::of_server(error)),
+                        _ => Ok(Value::Array(all)),
+                    }
+                }
+                (Recipients::Get(_), Value::ServerError(error)) if is_wrong_type(&error) => Ok(Value::Nil),
+                (_, Value::ServerError(error)) => Err(RequestError::of_server(&error)),
+                (_, value) => Ok(value),
+            };
+            (recipients, answer)
         };
-        let commands = self.recipients.drain(..).zip(&mut values).map(pair).collect();
+        let commands = self.recipients.into_iter().map(pair).collect();
         self.reads.receive(values);
-        Ok(Answers { commands, reads: std::mem::take(&mut self.reads) })
+        Answers { commands, reads: self.reads }
     }
 
     pub fn fail(mut self, error: &RequestError) {
         self.recipients.into_iter().for_each(|recipients| fail(recipients, error));
         self.reads.fail(error.clone());
         self.reads.deliver();
-    }
-}
-
-async fn exchange(mut connection: MultiplexedConnection, pipeline: Pipeline) -> RedisResult<Vec<Value>> {
-    let first = pipeline.cmd_iter().next();
-    match first {
-        Some(command) if pipeline.len() == 1 => Ok(vec![connection.send_packed_command(command).await?]),
-        _ => connection.send_packed_commands(&pipeline, 0, pipeline.len()).await,
     }
 }
 
@@ -117,7 +96,9 @@ impl Answers {
 fn deliver(recipients: Recipients, value: Value) {
     let send = |reply: Reply, value| drop(reply.send(Ok(Answer::Value(value))));
     match (recipients, value) {
-        (Recipients::Command(reply) | Recipients::Get(reply), value) => send(reply, value),
+        (Recipients::Command(reply) | Recipients::Several(reply, _) | Recipients::Get(reply), value) => {
+            send(reply, value)
+        }
         (Recipients::Script { requests, is_grouped: false, .. }, value) => {
             requests.into_iter().zip([value]).for_each(|(request, value)| send(request.reply, value));
         }
@@ -136,7 +117,7 @@ fn fail(recipients: Recipients, error: &RequestError) {
     let send = |reply: Reply| drop(reply.send(Err(error.clone())));
     match recipients {
         Recipients::Nobody => {}
-        Recipients::Command(reply) | Recipients::Get(reply) => send(reply),
+        Recipients::Command(reply) | Recipients::Several(reply, _) | Recipients::Get(reply) => send(reply),
         Recipients::Script { requests, .. } => requests.into_iter().for_each(|request| send(request.reply)),
     }
 }

@@ -8,11 +8,11 @@ use redis::{Cmd, Pipeline, RedisError, Value};
 use tokio::time::timeout;
 
 use super::connect_error::{ConnectError, is_crowded};
-use super::connector::Connection;
+use super::dialect::Dialect;
 use super::error::parse;
 use super::error::{RefusalKind, RequestError};
 use super::network::{Discovery, Network};
-use super::node::Node;
+use super::node::{Link, Node};
 use super::packer::Span;
 use super::request::Name;
 use super::script::Script;
@@ -35,25 +35,36 @@ pub(super) type Time = (u64, u64);
 const ATTEMPTS_AT_INFO: usize = 2;
 
 /// Opens a connection, and tests it and its server.
-pub(super) async fn tested_connection(
-    node: &Node,
-    network: &Network,
-    host: &Arc<Host>,
-) -> Result<(Connection, Span), ConnectError> {
+pub(super) async fn tested_connection(node: &Node, network: &Network, host: &Arc<Host>) -> Result<Link, ConnectError> {
     let connector = &network.connector;
     let mut attempts_at_info = if connector.allows_unsafe_server { 0 } else { ATTEMPTS_AT_INFO };
+    let mut has_been_closed = false;
     loop {
         let mut connection = connector.connect(&node.address, Some(Arc::clone(host))).await?;
         let commands = connection.commands.clone();
         let span = connection.drive(Probe { connection: commands.clone(), network }.run(node)).await?;
-        if attempts_at_info == 0 {
-            return Ok((connection, span));
+        if attempts_at_info > 0 {
+            attempts_at_info -= 1;
+            let info = connection.drive(connector.in_time(ask_for_info(commands))).await?;
+            has_been_closed = info.is_none();
+            let Some(info) = info else { continue };
+            if let Some(hazard) = info.hazards().next() {
+                let problem = format!("the server is unsafe: {hazard}. To use it as it is, set `allow_unsafe_server`");
+                return Err(ConnectError::Setting(problem));
+            }
+            attempts_at_info = 0;
         }
-        attempts_at_info -= 1;
-        if let Some(info) = connection.drive(connector.in_time(ask_for_info(commands))).await? {
-            let Some(hazard) = info.hazards().next() else { return Ok((connection, span)) };
-            let problem = format!("the server is unsafe: {hazard}. To use it as it is, set `allow_unsafe_server`");
-            return Err(ConnectError::Setting(problem));
+        let (peer, login_valid_for) = (connection.peer, connection.login_valid_for);
+        let link =
+            Link { wire: connection.into_wire(), span, dialect: Some(Dialect::ScriptsOnly), peer, login_valid_for };
+        // Behind one endpoint with shards, a `PUBLISH` of its own could overtake the removal that it tells of.
+        if has_been_closed || (span != Span::AnyKeys && !network.is_cluster()) {
+            return Ok(link);
+        }
+        let mut wire = link.wire;
+        match connector.in_time(wire.exchange(node.trial_of_dialect(network))).await {
+            Ok(answers) => return Ok(Link { wire, dialect: Dialect::of(&answers), ..link }),
+            Err(_) => has_been_closed = true,
         }
     }
 }

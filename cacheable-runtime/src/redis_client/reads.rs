@@ -1,8 +1,9 @@
 //! The reads of one pipeline. Each key is read once, however many callers want it.
 
 use foldhash::{HashMap, HashMapExt};
-use redis::{Cmd, Pipeline, Value};
+use redis::Value;
 
+use super::commands::Commands;
 use super::error::{RequestError, RequestResult};
 use super::fetched::{Fetched, Read};
 use super::packer::Span;
@@ -29,7 +30,7 @@ struct Slot {
 
 impl Reads {
     /// Adds the commands for these requests, which are all reads, to the end of the pipeline.
-    pub fn pack(requests: Vec<Request>, span: Span, commands: &mut Pipeline) -> Self {
+    pub fn pack(requests: Vec<Request>, span: Span, commands: &mut Commands) -> Self {
         let mut known = HashMap::<&[u8], usize>::with_capacity(requests.len());
         let mut distinct: Vec<&[u8]> = Vec::with_capacity(requests.len());
         let mut places: Vec<usize> = Vec::with_capacity(requests.len());
@@ -47,11 +48,11 @@ impl Reads {
         // One key's answer is quicker to read outside a list.
         let is_one_command = span != Span::OneSlot && distinct.len() > 1;
         if is_one_command {
-            commands.add_command(read_command("MGET", &distinct));
+            commands.begin(1 + distinct.len());
+            commands.word(b"MGET");
+            distinct.into_iter().for_each(|name| commands.word(name));
         } else {
-            for name in distinct {
-                commands.add_command(read_command("GET", &[name]));
-            }
+            distinct.into_iter().for_each(|name| commands.push(&[b"GET", name]));
         }
         let caller = |request: Request| (request.reply, request.operation.names_to_read().skip(1).count());
         Self { callers: requests.into_iter().map(caller).collect(), places, values, is_one_command, errors: Vec::new() }
@@ -113,14 +114,4 @@ impl Reads {
 /// `MGET` gives nothing for such a key, so `GET` is taken to mean the same.
 pub(super) fn is_wrong_type(error: &redis::ServerError) -> bool {
     error.code() == "WRONGTYPE"
-}
-
-pub(super) fn read_command(verb: &str, names: &[&[u8]]) -> Cmd {
-    let mut command =
-        Cmd::with_capacity(names.len() + 1, verb.len() + names.iter().map(|name| name.len()).sum::<usize>());
-    command.arg(verb);
-    for name in names {
-        command.arg(name);
-    }
-    command
 }

@@ -1,9 +1,10 @@
 //! What a caller asks of a node, and what it gets back.
 
-use redis::{Arg, Cmd, Value};
+use redis::{Cmd, Value};
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
+use super::commands::Commands;
 use super::error::RequestResult;
 use super::fetched::{Fetched, Read};
 use super::script::ScriptCall;
@@ -27,7 +28,7 @@ pub(crate) enum Operation {
         others: Vec<Name>,
         expected_bytes: usize,
     },
-    Command(Cmd),
+    Commands(Commands),
     Script(ScriptCall),
 }
 
@@ -59,7 +60,7 @@ impl Operation {
     pub(super) fn bytes(&self) -> usize {
         match self {
             Self::Get { name, expected_bytes, .. } => name.len() + expected_bytes,
-            Self::Command(command) => command_bytes(command),
+            Self::Commands(commands) => commands.bytes.len() + commands.expected_bytes,
             Self::Script(call) => call.bytes,
         }
     }
@@ -73,7 +74,11 @@ impl Operation {
     }
 
     pub(super) fn is_reading(&self) -> bool {
-        matches!(self, Self::Get { .. }) || matches!(self, Self::Script(call) if call.script.is_reading)
+        match self {
+            Self::Get { .. } => true,
+            Self::Commands(commands) => commands.is_reading,
+            Self::Script(call) => call.script.is_reading,
+        }
     }
 
     pub(super) fn is_large_read(&self) -> bool {
@@ -81,13 +86,15 @@ impl Operation {
     }
 }
 
-pub(super) fn command_bytes(command: &Cmd) -> usize {
-    command.args_iter().map(|word| if let Arg::Simple(bytes) = word { bytes.len() } else { 0 }).sum()
-}
-
 impl From<Cmd> for Operation {
     fn from(command: Cmd) -> Self {
-        Self::Command(command)
+        Self::Commands(command.into())
+    }
+}
+
+impl From<Commands> for Operation {
+    fn from(commands: Commands) -> Self {
+        Self::Commands(commands)
     }
 }
 

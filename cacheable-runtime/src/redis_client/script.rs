@@ -7,7 +7,7 @@
 
 use std::sync::OnceLock;
 
-use redis::{Arg, Cmd, ToRedisArgs};
+use redis::{Cmd, ToRedisArgs};
 
 use super::request::Name;
 
@@ -89,6 +89,6 @@ impl ScriptCall {
     }
 
     pub(super) fn words(&self) -> impl Iterator<Item = &[u8]> {
-        self.words.args_iter().filter_map(|word| if let Arg::Simple(bytes) = word { Some(bytes) } else { None })
+        self.words.args_iter().filter_map(|word| if let redis::Arg::Simple(bytes) = word { Some(bytes) } else { None })
     }
 }

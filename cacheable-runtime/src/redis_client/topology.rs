@@ -180,8 +180,10 @@ impl Topology {
         priority: Priority,
     ) -> impl Future<Output = RequestResult<Answer>> + use<> {
         let slot = self.slot(hash_tag);
-        if let Operation::Script(call) = &mut operation {
-            call.slot = cluster_slot(hash_tag);
+        match &mut operation {
+            Operation::Script(call) => call.slot = cluster_slot(hash_tag),
+            Operation::Commands(commands) => commands.slot = Some(cluster_slot(hash_tag)),
+            Operation::Get { .. } => {}
         }
         let resend = self.network.is_cluster().then(|| Box::new((Arc::clone(self), operation.clone())));
         let first = self.with_owner(slot, |node| node.submit(operation, priority));

@@ -7,14 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use redis::ConnectionAddr;
+use redis::{ConnectionAddr, Value};
 use tokio::time::sleep;
 
+use super::dialect::Dialect;
 use super::error::RequestError;
 use super::error::parse;
 use super::network::{Discovery, Network};
 use super::node::{Link, Node};
-use super::request::Priority;
+use super::request::{Answer, Priority};
 use crate::base::{CoarseInstant, Host, Throttle, token};
 
 /// Bounds how long a server that is silent, or that refuses writes, goes unnoticed.
@@ -29,6 +30,7 @@ pub(super) struct Upkeep {
     pub host: Arc<Host>,
     pub peer: Option<SocketAddr>,
     pub login_valid_for: Option<Duration>,
+    pub knows_dialect: bool,
 }
 
 /// Why a connection is given up.
@@ -49,6 +51,7 @@ impl Upkeep {
 
     /// A process that only reads would not notice that the evictions of others fail. This also follows Redis's clock.
     async fn keep_probing(&self) -> String {
+        let mut knows_dialect = self.knows_dialect;
         loop {
             sleep(PROBE_INTERVAL).await;
             // Behind one endpoint, each probe tries another shard. After a failure, new connections try the same one.
@@ -66,6 +69,18 @@ impl Upkeep {
             if let Ok(time) = answer.and_then(|answer| parse(answer.into_value())) {
                 self.node.set_clock(sent_at, time);
             }
+            // A Cluster's node can connect before it has a slot.
+            knows_dialect = knows_dialect || self.try_dialect().await;
+        }
+    }
+
+    /// False if it must be tried again.
+    async fn try_dialect(&self) -> bool {
+        match self.node.submit(self.node.trial_of_dialect(&self.network).into(), Priority::Urgent).await {
+            Ok(Answer::Value(Value::Array(answers))) => {
+                Dialect::of(&answers).map(|dialect| self.node.set_dialect(dialect)).is_some()
+            }
+            other => matches!(other, Err(RequestError::Refused(_))),
         }
     }
 

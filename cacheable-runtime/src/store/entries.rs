@@ -117,7 +117,7 @@ impl Store {
     /// Makes those of the tags that exist last at least `ttl`. In memory, a tag lasts as long as its entries.
     pub async fn extend_tags(&self, tags: &[Key], ttl: Duration) -> StoreResult<()> {
         dispatch!(self, store => {
-            let extended = remote::extend_tags(&**store, &mut tags.iter(), ttl, || None);
+            let extended = remote::extend_tags(&**store, &mut tags.iter(), ttl);
             extended.await.map(drop)
         }, memory => Ok(()))
     }

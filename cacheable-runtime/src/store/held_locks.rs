@@ -7,13 +7,14 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::lease::Certainty;
+use super::token::Token;
 use super::types::{LockRequest, Part, Reply, StoreResult};
 use crate::base::{Clock, CoarseInstant, Tasks};
 use crate::config::Config;
 use crate::key::Key;
 
 pub(crate) struct HeldLocks {
-    by_token: Mutex<HashMap<String, (Key, Schedule)>>,
+    by_token: Mutex<HashMap<Token, (Key, Part, Schedule)>>,
     clock: Clock,
     pub lease: Duration,
     max_hold: Duration,
@@ -24,7 +25,6 @@ pub(crate) struct HeldLocks {
 pub(super) struct Schedule {
     next: CoarseInstant,
     end: CoarseInstant,
-    part: Part,
     /// Only a lease has one.
     pub certainty: Option<Arc<Certainty>>,
 }
@@ -32,7 +32,7 @@ pub(super) struct Schedule {
 pub(super) struct Renewal {
     pub key: Key,
     pub part: Part,
-    pub token: String,
+    pub token: Token,
     pub lease: Duration,
     taken_at: CoarseInstant,
     certainty: Option<Arc<Certainty>>,
@@ -73,14 +73,14 @@ impl HeldLocks {
         let now = self.clock.now();
         let certainty = matches!(request, LockRequest::Lease { .. }).then(|| Certainty::new(self.lease, self.clock));
         let end = if certainty.is_some() { CoarseInstant::NEVER } else { now + self.max_hold };
-        Schedule { next: now + self.renewal_interval(), end, part: request.part(), certainty }
+        Schedule { next: now + self.renewal_interval(), end, certainty }
     }
 
-    pub(super) fn insert(&self, token: &str, key: &Key, schedule: Schedule) {
-        self.by_token.lock().insert(token.to_owned(), (key.clone(), schedule));
+    pub(super) fn insert(&self, token: Token, key: &Key, part: Part, schedule: Schedule) {
+        self.by_token.lock().insert(token, (key.clone(), part, schedule));
     }
 
-    pub(super) fn remove(&self, token: &str) {
+    pub(super) fn remove(&self, token: &Token) {
         self.by_token.lock().remove(token);
     }
 
@@ -92,14 +92,14 @@ impl HeldLocks {
     pub(super) fn take_due(&self) -> Vec<Renewal> {
         let now = self.clock.now();
         let mut due = Vec::new();
-        self.by_token.lock().retain(|token, (key, Schedule { next, end, part, certainty })| {
+        self.by_token.lock().retain(|token, (key, part, Schedule { next, end, certainty })| {
             let is_wanted = now < *end && certainty.as_ref().is_none_or(|certainty| certainty.time_left().is_some());
             if is_wanted && *next <= now {
                 *next = now + self.renewal_interval();
                 due.push(Renewal {
                     key: key.clone(),
                     part: *part,
-                    token: token.clone(),
+                    token: *token,
                     lease: end.since(now).min(self.lease),
                     taken_at: now,
                     certainty: certainty.clone(),
@@ -111,10 +111,10 @@ impl HeldLocks {
     }
 
     /// Each token with its key. The holders of leases are told.
-    pub(super) fn take_all(&self) -> impl Iterator<Item = (String, Key, Part)> {
-        std::mem::take(&mut *self.by_token.lock()).into_iter().map(|(token, (key, schedule))| {
+    pub(super) fn take_all(&self) -> impl Iterator<Item = (Token, Key, Part)> {
+        std::mem::take(&mut *self.by_token.lock()).into_iter().map(|(token, (key, part, schedule))| {
             schedule.certainty.iter().for_each(|certainty| certainty.lose());
-            (token, key, schedule.part)
+            (token, key, part)
         })
     }
 }

@@ -21,6 +21,7 @@ mod remote;
 #[cfg(any(test, feature = "simulation"))]
 #[cfg_attr(not(feature = "simulation"), allow(dead_code))]
 pub mod simulated;
+mod token;
 mod types;
 mod waiters;
 
@@ -35,10 +36,11 @@ pub(crate) use self::memory::MemoryStore;
 use self::redis::Redis;
 #[cfg(any(test, feature = "simulation"))]
 use self::simulated::Simulated;
+pub(crate) use self::token::is_lock;
 pub(crate) use self::types::{
     Clearing, EntryId, Field, FilterRef, Flaw, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
-    QueuedReload, RecordCopy, RecordPart, Removal, Reply, Saved, Seen, SharedMap, StoreError, StoreResult,
-    TTL_UNDER_HOLD, TagState, TtlChange, Writer,
+    QueuedReload, RecordCopy, RecordPart, Removal, Saved, Seen, SharedMap, StoreError, StoreResult, TTL_UNDER_HOLD,
+    TagState, TtlChange, Writer,
 };
 pub(crate) use self::waiters::Waiter;
 pub(crate) use crate::redis_client::pipelined::pipelined;

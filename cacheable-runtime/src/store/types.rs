@@ -6,9 +6,9 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::filter_layout::Layout;
-use crate::base::{BoxError, CoarseInstant, Error, ErrorKind};
+use crate::base::{BoxError, CoarseInstant, Error, ErrorKind, millis};
 use crate::format::{FIXED_BYTES, TagTokens};
-use crate::function::Ttls;
+use crate::function::{LONGEST, Ttls};
 use crate::inputs::Dependencies;
 use crate::key::{HiddenTag, Key};
 use crate::redis_client::{Refusal, RequestError};
@@ -69,6 +69,7 @@ impl From<StoreError> for Error {
 pub(crate) enum Part {
     Value,
     Backup,
+    /// A lock that cannot be in the entry's own key, since that holds an entry.
     Lock,
     Tag,
     /// The token of the key's [`HiddenTag::Used`].
@@ -109,6 +110,19 @@ pub(crate) struct TagState {
     /// In the order of the tags. Zero for one that is gone.
     pub tokens: TagTokens,
     pub is_on_hold: bool,
+}
+
+/// The present state of one tag.
+#[derive(Clone, Copy)]
+pub(crate) struct TagReading {
+    /// Zero if it is gone.
+    pub token: u64,
+    pub is_on_hold: bool,
+}
+
+/// A TTL as a server takes it: milliseconds, and 0 for never.
+pub(super) fn ttl_argument(ttl: Duration) -> u64 {
+    if ttl > LONGEST * 2 { 0 } else { millis(ttl).max(1) }
 }
 
 /// An entry that a store holds.
@@ -215,8 +229,14 @@ impl<'a> LockRequest<'a> {
         }
     }
 
-    pub(super) fn part(self) -> Part {
-        if matches!(self, Self::Lease { .. }) { Part::Lease } else { Part::Lock }
+    /// Where its lock can be.
+    pub(super) fn parts(self) -> &'static [Part] {
+        if matches!(self, Self::Lease { .. }) { &[Part::Lease] } else { &[Part::Value, Part::Lock] }
+    }
+
+    /// It expects to find the entry's key empty.
+    pub(super) fn is_first_try(self) -> bool {
+        matches!(self, Self::Load { rejected: None, will_wait: false, .. })
     }
 }
 
@@ -293,14 +313,14 @@ impl Removal {
         matches!(self, Self::SharedEntry | Self::SharedTag)
     }
 
-    /// The lock comes first: once it is gone, no earlier load can store. The hidden tags come last: whoever takes a new
+    /// The locks come first: once they are gone, no earlier load can store. The hidden tags come last: whoever takes a new
     /// token for one must not find the old value.
     pub(super) fn parts(self) -> &'static [Part] {
         match self {
-            Self::Evict => &[Part::Lock, Part::Backup, Part::Value, Part::Used, Part::Tenants],
+            Self::Evict => &[Part::Lock, Part::Value, Part::Backup, Part::Used, Part::Tenants],
             Self::Expire => &[Part::Lock, Part::Value, Part::Used, Part::Tenants],
             Self::Tag => &[Part::Tag, Part::Tenants],
-            Self::SharedEntry => &[Part::Lock, Part::Backup, Part::Value, Part::Used],
+            Self::SharedEntry => &[Part::Lock, Part::Value, Part::Backup, Part::Used],
             Self::SharedTag => &[Part::Tag],
         }
     }

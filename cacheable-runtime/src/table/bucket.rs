@@ -131,7 +131,7 @@ impl Bucket {
                 }
                 Content::Full(full) => {
                     let Entry { value, shortcut, tags, instance, dependencies, .. } = &full.entry;
-                    full.entry.entry_type == *entry_type
+                    entry_type.accepts(&full.entry.entry_type)
                         && tags.are_alive()
                         && ((instance.is_none() && dependencies.is_none()) || may_use(&full.entry))
                         && (shortcut.as_ref().is_some_and(|shortcut| take(Offer::Shortcut(shortcut)))

@@ -9,37 +9,51 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::base::CoarseInstant;
-use crate::function::Instance;
+use crate::function::{Instance, Policy};
 use crate::inputs::{Dependencies, TagCells};
-use crate::key::Key;
+use crate::key::{Key, is_row_tag};
 use crate::value::{Erased, Stored};
 
 /// What a reader and an entry must agree on, beside the key.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct EntryType {
     type_id: TypeId,
     stamp: TypeStamp,
     has_tags: bool,
-    /// Of the set of tags.
-    digest: u64,
+    /// Of the set of tags. `None` for a reader whose key decides its rows, and that has not made their tags.
+    digest: Option<u64>,
+    /// With the follower's tokens in place of the tags of rows.
+    digest_without_rows: u64,
 }
 
 impl EntryType {
     #[inline(always)]
-    pub fn new(type_id: TypeId, version: u32, tags: &[Key]) -> Self {
-        let digest = match tags {
-            [] => 0,
-            [tag] => hash(tag),
-            [one, other] if one != other => hash(one).wrapping_add(hash(other)),
-            _ => sum_of_distinct_hashes(tags),
-        };
-        Self { type_id, stamp: TypeStamp::new(type_id, version), has_tags: !tags.is_empty(), digest }
+    pub fn new(type_id: TypeId, policy: &Policy, tags: &[Key]) -> Self {
+        let declared = || &tags[..tags.iter().take_while(|tag| !is_row_tag(tag)).count()];
+        Self {
+            type_id,
+            stamp: TypeStamp::new(type_id, policy.version),
+            has_tags: !tags.is_empty() || policy.has_result_tags(),
+            digest: Some(digest_of(tags).wrapping_add(policy.result_tags)),
+            digest_without_rows: if policy.has_reads() { digest_of(declared()).wrapping_add(policy.tokens) } else { 0 },
+        }
     }
 
-    /// `digest` is a policy's `result_tags`.
+    /// `tokens` is a policy's.
     #[inline(always)]
-    pub fn with_result_tags(self, digest: u64) -> Self {
-        Self { has_tags: self.has_tags || digest != 0, digest: self.digest.wrapping_add(digest), ..self }
+    pub fn without_rows(type_id: TypeId, version: u32, declared: &[Key], tokens: u64) -> Self {
+        let digest_without_rows = digest_of(declared).wrapping_add(tokens);
+        Self { type_id, stamp: TypeStamp::new(type_id, version), has_tags: true, digest: None, digest_without_rows }
+    }
+
+    /// Whether this reader may use an entry of that type.
+    #[inline(always)]
+    pub fn accepts(&self, entry: &Self) -> bool {
+        (self.type_id, self.stamp, self.has_tags) == (entry.type_id, entry.stamp, entry.has_tags)
+            && match self.digest {
+                Some(_) => self.digest == entry.digest,
+                None => self.digest_without_rows == entry.digest_without_rows,
+            }
     }
 
     /// An entry in a namespace has a hidden tag.
@@ -51,6 +65,16 @@ impl EntryType {
     #[inline(always)]
     pub(super) fn stamp(&self) -> Option<TypeStamp> {
         (!self.has_tags).then_some(self.stamp)
+    }
+}
+
+#[inline(always)]
+fn digest_of(tags: &[Key]) -> u64 {
+    match tags {
+        [] => 0,
+        [tag] => hash(tag),
+        [one, other] if one != other => hash(one).wrapping_add(hash(other)),
+        _ => sum_of_distinct_hashes(tags),
     }
 }
 
@@ -126,9 +150,9 @@ impl Entry {
 mod tests {
     use super::*;
 
-    fn of(ids: impl IntoIterator<Item = u32>) -> EntryType {
+    fn of(ids: impl IntoIterator<Item = u32>) -> Option<u64> {
         let tags: Vec<Key> = ids.into_iter().map(|id| Key::verbatim(&format!("user:{id}"))).collect();
-        EntryType::new(TypeId::of::<u8>(), 0, &tags)
+        EntryType::new(TypeId::of::<u8>(), &Policy::new(), &tags).digest
     }
 
     #[test]

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use cacheable_runtime::{Cache, Monitor, cacheable};
 use cached::{cached, concurrent_cached};
 use futures_util::{StreamExt, stream};
+use testkit::postgres::{FOLLOWABLE, Postgres};
 use testkit::trace::zipf;
+use testkit::until;
 
 use crate::chart::Bar;
 use crate::rounds::{Spread, alternate, row, table};
@@ -33,6 +35,11 @@ async fn ours_by_name(name: &str) -> Arc<User> {
 #[cacheable(key = "user:<id>", sync = true, local = "30m", cache = cache)]
 async fn ours_in(cache: &Cache, id: u64) -> Arc<User> {
     Arc::new(load(id))
+}
+
+#[cacheable(key = "row:<id>", sync = true, local = "30m", reads = users(id = id), cache = cache)]
+async fn followed_in(cache: &Cache, id: i64) -> Arc<User> {
+    Arc::new(load(id.cast_unsigned()))
 }
 
 #[cached(max_size = 200_000, ttl_secs = 1800, sync_writes = "by_key")]
@@ -143,5 +150,23 @@ pub fn cost_of_monitor(bench: &Bench) -> String {
         &["Case", "With it, million/s", "Against without"],
     );
     text.extend(compare(bench, contenders).iter().map(|(case, rates)| row(case, rates, 1e6)));
+    text
+}
+
+pub fn cost_of_reads(bench: &Bench) -> String {
+    let postgres = Postgres::with(FOLLOWABLE);
+    postgres.sql("CREATE TABLE users (id int8 PRIMARY KEY); CREATE PUBLICATION cacheable FOR TABLE users");
+    let builder = builder(&bench.server.url(), "reads").local_capacity(512 << 20).follow(postgres.url());
+    let cache = bench.runtime.block_on(builder.build()).expect("a cache");
+    bench.runtime.block_on(until("it is followed", async || {
+        followed_in(&cache, -1).await;
+        cache.stats().local_hits > 0
+    }));
+    let contenders: [Contender<'_>; 2] =
+        [&contender(bench, |id| followed_in(&cache, id.into())), &contender(bench, |id| ours_in(&cache, id.into()))];
+    let note = "Local hits with integer keys, of a function that reads one row.";
+    let mut text = table("The cost of `reads`", note, &["Case", "With it, million/s", "Against without"]);
+    text.extend(compare(bench, contenders).iter().map(|(case, rates)| row(case, rates, 1e6)));
+    bench.runtime.block_on(cache.shutdown()).expect("a shutdown");
     text
 }

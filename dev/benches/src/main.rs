@@ -5,6 +5,7 @@ mod chart;
 mod costs;
 mod local;
 mod memory;
+mod postgres;
 mod remote;
 mod rounds;
 mod trace;
@@ -25,9 +26,11 @@ use tokio::runtime::Runtime;
 enum Section {
     Local,
     Monitor,
+    Reads,
     Redis,
     Miss,
     Costs,
+    Postgres,
     Cluster,
     Waiters,
     Memory,
@@ -36,7 +39,10 @@ enum Section {
 }
 
 #[derive(Parser)]
-#[command(name = "bench", about = "Measures the cache beside its peers. A full run rewrites docs/benchmarks.{md,svg}.")]
+#[command(
+    name = "bench",
+    about = "Measures the cache beside its peers. A full run rewrites docs/internals/benchmarks.{md,svg}."
+)]
 #[command(after_help = "To compare hits with an earlier commit: scripts/bench --against <commit> [--rounds <number>]")]
 struct Arguments {
     /// Only these, without touching docs/
@@ -101,9 +107,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let text = match section {
             Section::Local => local::hits(&bench, &mut bars),
             Section::Monitor => local::cost_of_monitor(&bench),
+            Section::Reads => local::cost_of_reads(&bench),
             Section::Redis => remote::hits(&bench, &mut bars),
             Section::Miss => remote::misses(&bench),
             Section::Costs => costs::on_one_server(&bench),
+            Section::Postgres => postgres::measure(&bench),
             Section::Cluster => costs::on_cluster(&bench),
             Section::Waiters => waiters::measure(&bench),
             Section::Memory => memory::measure(&bench),

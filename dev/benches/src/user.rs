@@ -9,11 +9,11 @@ static LOADS: AtomicU64 = AtomicU64::new(0);
 /// About 200 bytes as MessagePack with field names.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct User {
-    id: u64,
-    name: String,
-    email: String,
-    about: String,
-    is_active: bool,
+    pub id: u64,
+    pub name: String,
+    pub email: String,
+    pub about: String,
+    pub is_active: bool,
 }
 
 pub fn load(id: u64) -> User {

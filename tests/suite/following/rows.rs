@@ -269,3 +269,15 @@ async fn namespaces_nested_calls_and_transactions(stage: Stage) {
         !blog.is_hit(deferred_with_hits(blog.name(1))).await && !blog.is_hit(deferred_with_hits(blog.profile(1))).await
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_local_copy_is_not_given_to_a_call_that_reads_other_rows() {
+    #[cacheable(key = "me", reads = users(id = id), local = "1h", ignore(blog, id), cache = blog.cache)]
+    async fn me(blog: &Blog, id: i64) -> String {
+        blog.query(&format!("SELECT name FROM users WHERE id = {id}")).await
+    }
+    let postgres = database(BLOG);
+    let blog = Blog::leading(Cache::builder().in_memory().follow(postgres.url()), &postgres).await;
+    assert_eq!(blog.cached(&async || me(&blog, 1).await).await, "Ada");
+    assert_eq!(me(&blog, 2).await, "Bob");
+}

@@ -2,6 +2,8 @@
 //!
 //! [`get`] is the whole of it. [`get_arc`] is a fast path for the commonest case, and leaves all else to `get`.
 
+use std::sync::atomic::Ordering;
+
 use super::request::describe;
 use crate::base::{CoarseInstant, trace};
 use crate::function::{Count, Coverage, Policy, Site};
@@ -40,15 +42,54 @@ struct Query<'a> {
 #[inline(always)]
 pub(crate) fn get<T: Clone, Output>(
     target: Target<'_>,
-    Reader { site, policy, typed }: Reader<'_, T>,
+    reader: Reader<'_, T>,
     key: &Key,
     tags: &[Key],
     to_output: impl Fn(Option<T>) -> Option<Output>,
 ) -> Result<Output, Purpose> {
-    if matches!(policy.coverage, Coverage::Lapsed | Coverage::Unfollowed) {
+    if matches!(reader.policy.coverage, Coverage::Lapsed | Coverage::Unfollowed) {
         return Err(Purpose::Call);
     }
-    let entry_type = EntryType::new(typed.erased.id, policy.version, tags).with_result_tags(policy.result_tags);
+    get_of_type(target, reader, (key, tags), EntryType::new(reader.typed.erased.id, reader.policy, tags), to_output)
+}
+
+/// The same for a function with `reads` whose key decides its rows. `tokens` comes from [`last_tokens`].
+#[inline(always)]
+pub(crate) fn get_without_rows<T: Clone, Output>(
+    target: Target<'_>,
+    reader: Reader<'_, T>,
+    (key, declared_tags): (&Key, &[Key]),
+    tokens: u64,
+    to_output: impl Fn(Option<T>) -> Option<Output>,
+) -> Option<Output> {
+    let policy = &Policy { coverage: Coverage::Current { connections: 0 }, ..*reader.policy };
+    let entry_type = EntryType::without_rows(reader.typed.erased.id, policy.version, declared_tags, tokens);
+    get_of_type(target, Reader { policy, ..reader }, (key, declared_tags), entry_type, to_output).ok()
+}
+
+/// The digest of the function's tokens as its last call found them. If they have changed since, it fits no entry.
+#[inline(never)]
+pub(crate) fn last_tokens(target: Target<'_>, site: &'static Site, has_copies: bool) -> Option<u64> {
+    target.with(|cache, context| {
+        let inner = &*cache.inner;
+        let is_checked = context.is_some_and(|context| context.reads_check.is_some());
+        // A call that is drawn for an audit would be drawn again.
+        if (inner.store.is_shared() && !has_copies) || is_checked || inner.config.audit > 0.0 {
+            return None;
+        }
+        let last = &inner.functions.of(site).last_tokens[usize::from(cache.own_namespace().is_some())];
+        Some(inner.following.current_generation()? ^ last.load(Ordering::Relaxed))
+    })
+}
+
+#[inline(always)]
+fn get_of_type<T: Clone, Output>(
+    target: Target<'_>,
+    Reader { site, policy, typed }: Reader<'_, T>,
+    (key, tags): (&Key, &[Key]),
+    entry_type: EntryType,
+    to_output: impl Fn(Option<T>) -> Option<Output>,
+) -> Result<Output, Purpose> {
     let query = Query { site, policy, key, tags, entry_type };
     let mut output = None;
     let mut take = |offer: Offer<'_>| {

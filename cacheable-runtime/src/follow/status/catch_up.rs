@@ -77,6 +77,7 @@ impl FollowStatus {
 
     pub(super) fn owe(&self, view: &mut View, goal: Goal) {
         view.owed = Some(goal.and(view.owed.take()));
+        self.summarize(view);
         self.drop_local(&view.all_tokens());
     }
 

@@ -3,6 +3,7 @@
 //! It needs only the store, so the follower can be in another process.
 
 mod catch_up;
+mod summary;
 mod view;
 
 use std::hash::BuildHasher;
@@ -17,6 +18,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use self::summary::Summary;
 use self::view::{Asked, FunctionId, Item, View};
 use crate::base::{CoarseInstant, Tasks};
 use crate::config::Config;
@@ -65,6 +67,7 @@ pub(crate) struct Asker<'a> {
 
 pub(crate) struct FollowStatus {
     view: RwLock<View>,
+    summary: Summary,
     /// Set if this process has a connection to the database.
     pub barriers: OnceLock<mpsc::Sender<BarrierRequest>>,
     /// Why this process's own follower last failed.
@@ -113,6 +116,7 @@ impl FollowStatus {
     pub fn new(store: Store, near: Arc<NearCache>, filters: Arc<Filters>, config: &Config, tasks: Tasks) -> Self {
         Self {
             view: RwLock::default(),
+            summary: Summary::default(),
             barriers: OnceLock::new(),
             problem: Mutex::default(),
             own_run: Mutex::default(),
@@ -381,6 +385,7 @@ impl FollowStatus {
                 self.drop_local(&view.all_tokens());
                 view.owed = None;
             }
+            self.summarize(view);
         }
         self.view.write().has_polled = true;
         self.has_polled.notify_waiters();

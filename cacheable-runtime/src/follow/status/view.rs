@@ -20,6 +20,7 @@ pub(super) struct View {
     /// `None` while there is none that can be trusted.
     pub record: Option<Record>,
     pub answers: Answers,
+    pub answers_taken: u64,
     /// Each token in the answers, and when it was issued.
     pub tokens: HashMap<u64, CoarseInstant>,
     /// Every commit before this has been evicted.
@@ -147,7 +148,7 @@ impl View {
         let all = answers.by_name.values();
         self.tokens = all.filter_map(|answer| Some((answer.state.token()?, issued(answer.issued_at)))).collect();
         self.asked.iter_mut().for_each(|asked| asked.take_answer(&answers));
-        self.answers = answers;
+        (self.answers, self.answers_taken) = (answers, self.answers_taken + 1);
         let is_last = |token: u64| self.asked.iter().any(|asked| asked.last_token() == Some(token));
         before.retain(|&token| !self.tokens.contains_key(&token) && !is_last(token));
         before

@@ -3,14 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
+use futures_util::future::Either;
+
 use super::Redis;
 use super::marks::markable;
 use super::pubsub::event_of;
-use super::script::{script, ttl_argument};
+use super::script::script;
 use crate::base::millis;
 use crate::key::Key;
-use crate::redis_client::ScriptCall;
+use crate::redis_client::{Commands, Dialect, ScriptCall, range_of};
 use crate::store::remote::Server;
+use crate::store::types::ttl_argument;
 use crate::store::types::{Part, Removal, Reply, StoreError, StoreResult, TtlChange};
 
 impl Redis {
@@ -29,8 +33,13 @@ impl Redis {
     /// Queued at once, ahead of any later read.
     pub fn remove(self: &Arc<Self>, key: &Key, removal: Removal) -> impl Reply<()> + use<> {
         let script = markable!("evict"; grouped, ordered);
-        let call = self.marking(script, key, removal.parts(), removal.lag_mark(), announcing(removal));
-        let at_once = self.call(key.as_bytes(), call);
+        // A mark must come in the same step. So must a tag's message, for loads whose tags come from their result.
+        let at_once = if self.replica_lag.is_zero() && !removal.is_of_tag() && self.dialect(key) >= Dialect::Plain {
+            Either::Left(self.send::<2>(key, self.plain_removal(key, removal)).map_ok(drop))
+        } else {
+            let call = self.marking(script, key, removal.parts(), removal.lag_mark(), announcing(removal));
+            Either::Right(self.call(key.as_bytes(), call))
+        };
         let (redis, key) = (Arc::clone(self), key.clone());
         async move {
             match at_once.await {
@@ -46,6 +55,20 @@ impl Redis {
                 result => result,
             }
         }
+    }
+
+    /// A user without channel rights can still evict, since only the first command's error counts.
+    fn plain_removal(&self, key: &Key, removal: Removal) -> Commands {
+        let mut commands = Commands::with_capacity(6 * key.as_bytes().len() + 256);
+        commands.begin(1 + removal.parts().len());
+        commands.word(b"UNLINK");
+        removal.parts().iter().for_each(|&part| commands.word(&self.names.of(key, part)));
+        let channel = &self.range_channels[range_of(self.slot(key), self.range_channels.len())];
+        commands.and(&[
+            b"PUBLISH",
+            channel.as_bytes(),
+            &[&[event_of(removal)], self.origin.as_bytes(), key.as_bytes()].concat(),
+        ])
     }
 
     pub async fn hold(&self, key: &Key, part: Part, time: Duration) -> StoreResult<()> {

@@ -5,9 +5,10 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::Redis;
-use super::script::{script, ttl_argument};
+use super::script::script;
 use crate::key::Key;
 use crate::redis_client::{Name, Operation, Script, ScriptCall};
+use crate::store::types::ttl_argument;
 use crate::store::types::{Part, StoreResult};
 
 /// A grouped script, without and with `lag.lua` in front.

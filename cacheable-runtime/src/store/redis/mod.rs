@@ -15,32 +15,35 @@ mod record;
 mod script;
 mod shared_map;
 mod tag_search;
+mod tags;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
-use redis::FromRedisValue;
+use redis::{FromRedisValue, Value};
 
 pub use self::doctor::{Finding, Severity};
 use self::key_names::{KeyNames, RANGES};
 use super::held_locks::HeldLocks;
-use super::types::{Health, Reply};
+use super::types::{Health, Reply, StoreError};
 use super::waiters::{QueueSignals, Waiters};
 use crate::base::{Error, Tasks, millis, token};
 use crate::config::Config;
 use crate::key::Key;
 pub use crate::redis_client::Credentials;
 pub(crate) use crate::redis_client::{Access, Location, Secret};
-use crate::redis_client::{Connector, Operation, Topology};
+use crate::redis_client::{Commands, Connector, Dialect, Operation, Priority, Topology};
 
 pub(crate) struct Redis {
     topology: Arc<Topology>,
     names: KeyNames,
     /// Tells this cache's own messages from those of others: 16 hex digits.
     origin: String,
+    /// Where evictions are announced, for each of some equal ranges of slots.
+    range_channels: Vec<String>,
     held_locks: HeldLocks,
     replica_lag: Duration,
     /// The latest that any primary's register has given.
@@ -64,19 +67,20 @@ impl Redis {
         let connector = Connector::new(location, access, config.redis_timeout)?;
         let names = KeyNames::new(prefix, connector.database());
         let origin = token();
-        let range_channels = match location {
+        let range_channels: Vec<String> = match location {
             Location::Cluster(_) => (0..RANGES).map(|range| names.range_events(range)).collect(),
             _ => vec![names.events.clone()],
         };
         // `group.lua` names them.
         let arguments =
             |range_channel| vec![names.events.clone(), range_channel, origin.clone(), millis(config.lease).to_string()];
-        let group_arguments = range_channels.into_iter().map(arguments).collect();
+        let group_arguments = range_channels.iter().cloned().map(arguments).collect();
         let redis = Arc::new(Self {
             topology: crate::redis_client::connect(location, connector, names.probe_prefix(), group_arguments, tasks)
                 .await?,
             names,
             origin,
+            range_channels,
             held_locks: HeldLocks::new(config, tasks.clone()),
             replica_lag: config.replica_lag,
             void_until: AtomicU64::new(0),
@@ -131,6 +135,20 @@ impl Redis {
             errors: network.errors.load(Ordering::Relaxed),
             outages: network.outages.load(Ordering::Relaxed),
         }
+    }
+
+    fn dialect(&self, key: &Key) -> Dialect {
+        self.topology.with_owner(self.slot(key), |node| node.dialect()).unwrap_or(Dialect::ScriptsOnly)
+    }
+
+    /// Queues `N` commands for the key's node.
+    fn send<const N: usize>(&self, key: &Key, commands: Commands) -> impl Reply<[Value; N]> + use<N> {
+        self.topology.send(key.as_bytes(), commands.into(), Priority::InOrder).map(|answer| {
+            match answer?.into_value() {
+                Value::Array(answers) => answers.try_into().map_err(|_| StoreError::BadReply),
+                _ => Err(StoreError::BadReply),
+            }
+        })
     }
 
     /// Queues a command for the node of the keys that have `hash_tag` between their braces.

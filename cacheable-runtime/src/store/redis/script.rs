@@ -1,10 +1,5 @@
 //! The cache's Lua scripts, which are in `scripts/`.
 
-use std::time::Duration;
-
-use crate::base::millis;
-use crate::function::LONGEST;
-
 /// A script made of files, of which all but the last only define names. Methods of `Script` may follow a `;`.
 macro_rules! script {
     ($($file:literal),+ $(; $($method:ident),+)?) => {{
@@ -14,8 +9,3 @@ macro_rules! script {
     }};
 }
 pub(super) use script;
-
-/// A TTL as the scripts take it: milliseconds, and 0 for never.
-pub(super) fn ttl_argument(ttl: Duration) -> u64 {
-    if ttl > LONGEST * 2 { 0 } else { millis(ttl).max(1) }
-}

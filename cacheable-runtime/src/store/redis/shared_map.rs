@@ -5,9 +5,10 @@ use std::time::Duration;
 use redis::{FromRedisValue, Value};
 
 use super::Redis;
-use super::script::{script, ttl_argument};
+use super::script::script;
 use crate::base::token;
 use crate::redis_client::{Script, ScriptCall, parse};
+use crate::store::types::ttl_argument;
 use crate::store::types::{Field, SharedMap, StoreResult};
 
 impl Redis {

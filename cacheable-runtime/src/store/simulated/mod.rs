@@ -1,17 +1,18 @@
 //! A simulated store, in Tokio's time. A cache uses it through the same code in `remote` as it uses Redis.
 //!
-//! This file is one process's client. `server` does what the Lua scripts do, and `network` lies between the two.
+//! This file is one process's client. `server` does what Redis does, and `network` lies between the two.
 
 mod network;
 mod process;
 mod register;
 mod server;
 
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::{Either, join_all};
+use futures_util::future::{Either, OptionFuture, join_all};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
@@ -24,15 +25,16 @@ use self::server::{Message, SimulatedServer};
 use super::check_in::{CheckIn, Primary, Receipt, Trust};
 use super::heartbeat::{Continuity, Heartbeat, Subscription};
 use super::held_locks::HeldLocks;
-use super::remote::{Grant, Server};
+use super::remote::{Claim, Grant, Server};
+use super::token::Token;
+use super::types::{Reply, TagReading};
 use super::waiters::Waiters;
 use super::{
-    Clearing, Field, Health, Listener, LockAttempt, LockRequest, MemoryStore, Part, RecordCopy, RecordPart, Removal,
-    Reply, SharedMap, StoreError, StoreResult, TtlChange, Writer,
+    Clearing, Field, Health, Listener, LockRequest, MemoryStore, Part, RecordCopy, RecordPart, Removal, SharedMap,
+    StoreError, StoreResult, TtlChange, Writer,
 };
-use crate::base::{CoarseInstant, Tasks};
+use crate::base::{CoarseInstant, Tasks, millis};
 use crate::config::{Config, Mode};
-use crate::format::FIXED_BYTES;
 use crate::function::Ttls;
 use crate::key::Key;
 use crate::redis_client::{Fetched, Read};
@@ -76,8 +78,8 @@ impl Simulated {
             // A hash map's order differs from run to run.
             renewals.sort_by(|one, other| (one.key.as_str(), one.lease).cmp(&(other.key.as_str(), other.lease)));
             for renewal in renewals {
-                let (part, token, lease) = (renewal.part, renewal.token.clone(), renewal.lease);
-                let answer = store.call(&renewal.key, move |server, key| server.renew(key, part, &token, lease));
+                let (part, token, lease) = (renewal.part, renewal.token, renewal.lease);
+                let answer = store.call(&renewal.key, move |server, key| server.renew(key, part, token, lease));
                 store.tasks.spawn_background(async move { renewal.conclude(answer.await) });
             }
             Some(store.held_locks.watchdog_interval())
@@ -132,7 +134,17 @@ impl Simulated {
     }
 
     pub fn remove(&self, key: &Key, removal: Removal) -> impl Reply<()> + use<> {
-        self.call_marking(key, removal.lag_mark(), move |server, key| server.remove(key, removal))
+        let is_plain = self.process.network.has_plain_commands && self.replica_lag.is_zero() && !removal.is_of_tag();
+        let announce =
+            move |server: &mut SimulatedServer, key: &Key| server.messages.push(Message::Removed(key.clone(), removal));
+        let removed = self.call_marking(key, removal.lag_mark(), move |server, key| {
+            server.unlink(key, removal.parts());
+            if !is_plain {
+                announce(server, key);
+            }
+        });
+        let announced = is_plain.then(|| self.call(key, announce));
+        async { removed.await.and(OptionFuture::from(announced).await.unwrap_or(Ok(()))) }
     }
 
     pub async fn hold(&self, key: &Key, part: Part, time: Duration) -> StoreResult<()> {
@@ -310,46 +322,66 @@ impl Server for Simulated {
         })
     }
 
-    fn lock(&self, key: &Key, name: &str, request: LockRequest<'_>, _: usize) -> impl Reply<Grant> + use<> {
-        let (name, lease, part) = (name.to_owned(), self.held_locks.lease, request.part());
+    fn claim(&self, key: &Key, token: Token, _: usize) -> Option<impl Reply<Claim> + use<>> {
+        if !self.process.network.has_plain_commands {
+            return None;
+        }
+        let lease = self.held_locks.lease;
+        let occupant = self.call_reading(key, move |server, key| server.claim(key, token, lease));
+        let is_clear =
+            self.call_reading(key, |server, key| server.get(key, Part::Hold).or(server.get(key, Part::Lock)).is_none());
+        Some(async { Ok(Claim { occupant: occupant.await?, is_clear: is_clear.await? }) })
+    }
+
+    fn lock(&self, key: &Key, offered: Token, request: LockRequest<'_>, _: usize) -> impl Reply<Grant> + use<> {
+        let (lease, is_lease) = (self.held_locks.lease, matches!(request, LockRequest::Lease { .. }));
         let (rejected, flags) = (request.rejected().map(<[u8]>::to_vec), request.flags());
-        self.call_reading(key, move |server, key| {
-            let entry = server.get(key, Part::Value).filter(|_| flags.contains('l'));
-            match entry.filter(|entry| entry.get(..FIXED_BYTES) != rejected.as_deref()) {
-                Some(entry) => LockAttempt::Found(entry.clone()),
-                None => server
-                    .obstacle(key, part, flags)
-                    .unwrap_or_else(|| LockAttempt::Granted(server.grant(key, part, &name, lease))),
-            }
+        self.call_reading(key, move |server, key| match is_lease {
+            true => server.lease(key, offered, flags, lease),
+            false => server.lock(key, offered, rejected.as_deref(), flags, lease),
         })
     }
 
-    fn store(&self, key: &Key, token: &str, entry: Option<(&[u8], Ttls)>, writer: Writer) -> impl Reply<bool> + use<> {
-        let (token, entry) = (token.to_owned(), entry.map(|(bytes, ttls)| (bytes.to_vec(), ttls)));
+    fn swap(&self, key: &Key, token: Token, entry: &[u8], ttl: Duration) -> impl Reply<bool> + use<> {
+        let entry = entry.to_vec();
+        self.call(key, move |server, key| server.swap(key, token, entry, ttl))
+    }
+
+    fn store(
+        &self,
+        key: &Key,
+        lock: (Part, Token),
+        entry: Option<(&[u8], Ttls)>,
+        writer: Writer,
+    ) -> impl Reply<bool> + use<> {
+        let entry = entry.map(|(bytes, ttls)| (bytes.to_vec(), ttls));
         let lag = if writer == Writer::Put { self.replica_lag } else { Duration::ZERO };
         self.call(key, move |server, key| {
             server.mark(key, Part::Lag, lag);
-            server.store(key, &token, entry, writer)
+            server.store(key, lock, entry, writer)
         })
     }
 
-    fn release(&self, key: &Key, part: Part, token: &str, cooldown: Duration) -> impl Reply<()> + use<> {
-        let token = token.to_owned();
-        self.call(key, move |server, key| server.release(key, part, &token, cooldown))
+    fn release(&self, key: &Key, part: Part, token: Token, cooldown: Duration) -> impl Reply<()> + use<> {
+        self.call(key, move |server, key| server.release(key, part, token, cooldown))
     }
 
-    fn tag(
-        &self,
-        subject: &Key,
+    fn tag<'a>(
+        &'a self,
+        subject: Cow<'a, Key>,
         parts: (Part, Part),
         ttl: Duration,
-        offered: Option<String>,
-    ) -> impl Reply<Option<Vec<u8>>> + use<> {
-        self.call_reading(subject, move |server, subject| server.tag(subject, parts, ttl, offered))
+        creates: bool,
+    ) -> impl Reply<TagReading> + 'a {
+        self.call_reading(&subject, move |server, subject| server.tag(subject, parts, ttl, creates))
     }
 
     async fn discard(&self, key: &Key, write_id: u64) -> StoreResult<bool> {
         self.call(key, move |server, key| server.discard(key, write_id)).await
+    }
+
+    fn time(&self, _: &Key) -> u64 {
+        self.process.change(|_, now| now.saturating_sub(fastrand::u64(..=millis(CoarseInstant::LAG))))
     }
 
     fn local_time_of(&self, _: &Key, millis: u64) -> CoarseInstant {

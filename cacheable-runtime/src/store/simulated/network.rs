@@ -21,6 +21,8 @@ use crate::store::waiters::Waiters;
 pub struct Network {
     state: Arc<Mutex<State>>,
     pub(super) server_count: usize,
+    /// One seed in four has servers that take only scripts.
+    pub(super) has_plain_commands: bool,
     pub(super) clock: Clock,
     started: Instant,
     started_on_clock: CoarseInstant,
@@ -107,7 +109,14 @@ impl Network {
             event_count: 0,
         };
         let (state, clock) = (Arc::new(Mutex::new(state)), Clock::tokio());
-        let network = Self { state, server_count, clock, started: Instant::now(), started_on_clock: clock.now() };
+        let network = Self {
+            state,
+            server_count,
+            has_plain_commands: !seed.is_multiple_of(4),
+            clock,
+            started: Instant::now(),
+            started_on_clock: clock.now(),
+        };
         tokio::spawn(network.clone().deliver());
         network
     }

@@ -1,4 +1,4 @@
-//! One simulated server. Its commands do what the Lua scripts of the same names do.
+//! One simulated server. Its commands do what those of the same names do in Redis.
 
 use std::time::Duration;
 
@@ -7,17 +7,14 @@ use foldhash::HashMap;
 use super::register::{Register, Run};
 use crate::base::{millis, token};
 use crate::config::Mode;
-use crate::format::Header;
+use crate::format::{FIXED_BYTES, Header};
 use crate::function::Ttls;
 use crate::key::Key;
 use crate::store::marks;
 use crate::store::memory::{MemoryMap, MemoryRecord};
-use crate::store::remote::{Grant, ON_HOLD, number_in};
-use crate::store::types::{LockAttempt, Part, Removal, TtlChange, Writer};
-
-const COOLING_DOWN: &[u8] = b"resting";
-/// A waiter adds this to the lock's token.
-const IS_AWAITED: u8 = b'+';
+use crate::store::remote::{Grant, Granted, parse_token};
+use crate::store::token::{COOLING_DOWN, IS_AWAITED, Token, is_lock};
+use crate::store::types::{LockAttempt, Part, Removal, TagReading, TtlChange, Writer};
 
 #[derive(Clone)]
 pub(super) enum Message {
@@ -60,7 +57,7 @@ impl SimulatedServer {
         self.items.insert((key.clone(), part), (bytes, self.after(ttl)));
     }
 
-    fn unlink(&mut self, key: &Key, parts: &[Part]) {
+    pub fn unlink(&mut self, key: &Key, parts: &[Part]) {
         for &part in parts {
             self.items.remove(&(key.clone(), part));
         }
@@ -88,15 +85,15 @@ impl SimulatedServer {
         self.items.insert((key.clone(), part), (Vec::new(), end));
     }
 
-    fn holds(&self, key: &Key, part: Part, token: &str) -> bool {
-        self.get(key, part).is_some_and(|holder| holder.starts_with(token.as_bytes()))
+    fn holds(&self, key: &Key, part: Part, token: &[u8]) -> bool {
+        self.get(key, part).is_some_and(|holder| holder.starts_with(token))
     }
 
     fn is_awaited(&self, key: &Key, part: Part) -> bool {
         self.get(key, part).is_some_and(|holder| holder.ends_with(&[IS_AWAITED]))
     }
 
-    pub fn obstacle(&mut self, key: &Key, part: Part, flags: &str) -> Option<Grant> {
+    fn obstacle(&mut self, key: &Key, part: Part, flags: &str) -> Option<Grant> {
         let now = self.now;
         let (holder, expiry) = self.item(key, part).filter(|_| !flags.contains('s'))?;
         let left = Duration::from_millis(*expiry - now);
@@ -109,42 +106,84 @@ impl SimulatedServer {
         Some(LockAttempt::Held(left))
     }
 
-    /// The token ends in the time in microseconds, which also rises within one millisecond.
-    pub fn grant(&mut self, key: &Key, part: Part, name: &str, lease: Duration) -> String {
-        self.last_granted = (self.last_granted + 1).max(self.now * 1000);
-        let mut token = format!("{name}{:016}", self.last_granted);
-        self.set(key, part, token.clone().into_bytes(), lease);
-        if part == Part::Lock && self.get(key, Part::Hold).is_some() {
-            token.push(ON_HOLD.into());
+    pub fn claim(&mut self, key: &Key, token: Token, lease: Duration) -> Option<Vec<u8>> {
+        let occupant = self.get(key, Part::Value).cloned();
+        if occupant.is_none() {
+            self.set(key, Part::Value, token.bytes().to_vec(), lease);
         }
-        token
+        occupant
     }
 
-    pub fn renew(&mut self, key: &Key, part: Part, token: &str, lease: Duration) -> bool {
-        let (holds, renewed) = (self.holds(key, part, token), self.after(lease));
+    pub fn swap(&mut self, key: &Key, token: Token, entry: Vec<u8>, ttl: Duration) -> bool {
+        let is_equal = self.get(key, Part::Value).is_some_and(|holder| holder == token.bytes());
+        if is_equal {
+            self.set(key, Part::Value, entry, ttl);
+        }
+        is_equal
+    }
+
+    pub fn lock(&mut self, key: &Key, offered: Token, rejected: Option<&[u8]>, flags: &str, lease: Duration) -> Grant {
+        if self.holds(key, Part::Value, offered.name()) {
+            self.unlink(key, &[Part::Value]);
+        }
+        let entry = self.get(key, Part::Value).filter(|bytes| !is_lock(bytes));
+        if let Some(entry) = entry.filter(|entry| flags.contains('l') && entry.get(..FIXED_BYTES) != rejected) {
+            return LockAttempt::Found(entry.clone());
+        }
+        let part = if entry.is_some() { Part::Lock } else { Part::Value };
+        self.obstacle(key, Part::Lock, flags).or_else(|| self.obstacle(key, part, flags)).unwrap_or_else(|| {
+            self.unlink(key, &[Part::Lock]);
+            self.grant(key, part, offered, lease)
+        })
+    }
+
+    pub fn lease(&mut self, key: &Key, offered: Token, flags: &str, lease: Duration) -> Grant {
+        self.obstacle(key, Part::Lease, flags).unwrap_or_else(|| self.grant(key, Part::Lease, offered, lease))
+    }
+
+    /// The token ends in the time in microseconds, which also rises within one millisecond.
+    fn grant(&mut self, key: &Key, part: Part, offered: Token, lease: Duration) -> Grant {
+        self.last_granted = (self.last_granted + 1).max(self.now * 1000);
+        let token = offered.with_number(self.last_granted);
+        self.set(key, part, token.bytes().to_vec(), lease);
+        LockAttempt::Granted(Granted {
+            token,
+            part,
+            is_on_hold: part != Part::Lease && self.get(key, Part::Hold).is_some(),
+        })
+    }
+
+    pub fn renew(&mut self, key: &Key, part: Part, token: Token, lease: Duration) -> bool {
+        let (holds, renewed) = (self.holds(key, part, token.bytes()), self.after(lease));
         if let Some((_, expiry)) = self.item(key, part).filter(|_| holds) {
             *expiry = renewed;
         }
         holds
     }
 
-    pub fn store(&mut self, key: &Key, token: &str, entry: Option<(Vec<u8>, Ttls)>, writer: Writer) -> bool {
-        let holds_lock = self.holds(key, Part::Lock, token);
+    pub fn store(
+        &mut self,
+        key: &Key,
+        (part, token): (Part, Token),
+        entry: Option<(Vec<u8>, Ttls)>,
+        writer: Writer,
+    ) -> bool {
+        let holds_lock = self.holds(key, part, token.bytes());
         if writer == Writer::Put || (writer == Writer::Refresh && holds_lock) {
             self.messages.push(Message::Removed(key.clone(), Removal::Evict));
         } else if !holds_lock {
             return false;
-        } else if self.is_awaited(key, Part::Lock) {
+        } else if self.is_awaited(key, part) {
             self.messages.push(Message::Unlocked(key.clone()));
         }
-        self.unlink(key, &[Part::Value, Part::Backup, Part::Lock]);
+        self.unlink(key, &[Part::Value, Part::Backup, part]);
         if !matches!(writer, Writer::Load { .. }) {
-            self.unlink(key, &[Part::Used, Part::Tenants]);
+            self.unlink(key, &[Part::Lock, Part::Used, Part::Tenants]);
         }
         if let Some((bytes, mut ttls)) = entry.filter(|_| holds_lock)
             && let Some((header, payload)) = Header::decode(&bytes)
         {
-            let written_at = self.now.min(number_in(token) / 1000);
+            let written_at = self.now.min(token.number() / 1000);
             if ttls.is_provisional {
                 ttls.value = ttls.value.saturating_sub(Duration::from_millis(self.now - written_at));
             }
@@ -157,8 +196,8 @@ impl SimulatedServer {
         holds_lock
     }
 
-    pub fn release(&mut self, key: &Key, part: Part, token: &str, cooldown: Duration) {
-        if self.holds(key, part, token) {
+    pub fn release(&mut self, key: &Key, part: Part, token: Token, cooldown: Duration) {
+        if self.holds(key, part, token.name()) {
             if self.is_awaited(key, part) {
                 self.messages.push(Message::Unlocked(key.clone()));
             }
@@ -166,20 +205,15 @@ impl SimulatedServer {
         }
     }
 
-    pub fn tag(&mut self, key: &Key, parts: (Part, Part), ttl: Duration, offered: Option<String>) -> Option<Vec<u8>> {
+    pub fn tag(&mut self, key: &Key, parts: (Part, Part), ttl: Duration, creates: bool) -> TagReading {
         let ((part, hold), least_expiry) = (parts, self.after(ttl));
         match self.item(key, part) {
             Some((_, expiry)) => *expiry = least_expiry.max(*expiry),
-            None if offered.is_some() => self.set(key, part, token().into_bytes(), ttl),
+            None if creates => self.set(key, part, token().into_bytes(), ttl),
             None => {}
         }
-        let on_hold = self.get(key, hold).map(|_| ON_HOLD);
-        Some(self.get(key, part)?.iter().copied().chain(on_hold).collect())
-    }
-
-    pub fn remove(&mut self, key: &Key, removal: Removal) {
-        self.unlink(key, removal.parts());
-        self.messages.push(Message::Removed(key.clone(), removal));
+        let token = self.get(key, part).map_or(0, |token| parse_token(token));
+        TagReading { token, is_on_hold: creates && self.get(key, hold).is_some() }
     }
 
     pub fn discard(&mut self, key: &Key, write_id: u64) -> bool {

@@ -16,7 +16,7 @@ struct Fixture {
 }
 
 fn entry_type() -> EntryType {
-    EntryType::new(TypeId::of::<u64>(), 0, &[])
+    EntryType::new(TypeId::of::<u64>(), &crate::function::Policy::new(), &[])
 }
 
 /// Of every length from a compact key's to beyond an inline key's.

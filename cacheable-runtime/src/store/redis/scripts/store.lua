@@ -1,21 +1,21 @@
--- Stores a value if its token still holds the lock, and frees the lock. The keys are the entry, its backup, its lock, and
--- any tags that go with the old entry. The value comes in two parts, without the header's times.
+-- Stores a value if its token still holds the lock, and frees the lock. The keys are the entry, its backup, the place of its
+-- lock, and any others that go with the old entry. The value comes in two parts, without the header's times.
 local locks, answers, removed = read(3, 3), {}, {}
--- For each lock, the last call that has freed it. Only that call's value would survive.
+-- For each entry, the last call that has freed its lock. Only that call's value would survive.
 local freed_by = {}
 
 for call = 1, CALLS do
-  local lock, token, writer = key(3, call), arguments(call)
-  local holder = not freed_by[lock] and locks[call] or ''
+  local entry, token, writer = key(1, call), arguments(call)
+  local holder = not freed_by[entry] and locks[call] or ''
   local holds = holder == token or holder:sub(1, TOKEN) == token
   -- A put that lost its lock cannot know whose value is newer, so it leaves none.
   if holds or writer == 'put' then
-    freed_by[lock] = call
+    freed_by[entry] = call
     for column = 1, #KEYS / CALLS do
       removed[#removed + 1] = key(column, call)
     end
     if writer ~= 'load' or #holder > TOKEN then
-      announce(writer == 'load' and 'w' or 'e', lock)
+      announce(writer == 'load' and 'w' or 'e', entry)
     end
   end
   answers[call] = holds and 1 or 0
@@ -41,7 +41,7 @@ for call = 1, CALLS do
     local left = locked_at - time - ttl
     head, ttl = left > 0 and head or '', string.format('%.0f', left)
   end
-  if answers[call] == 1 and head ~= '' and freed_by[key(3, call)] == call then
+  if answers[call] == 1 and head ~= '' and freed_by[key(1, call)] == call then
     local value = head .. struct.pack('>I6I6', locked_at, ttl == '0' and 0 or time + ttl) .. tail
     set(key(1, call), value, ttl)
     if fallback ~= '0' then
