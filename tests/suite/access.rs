@@ -38,7 +38,7 @@ async fn the_documented_acl_is_enough(stage: Stage) {
     let cache = &app.cache;
     let (hold, call) = app.held(async |app| find(&app, 1).await).await;
     let waiter = other.spawn(async |app| find(&app, 1).await);
-    until("it waits", async || stage.redis::<u8>("STRLEN t:{user:1}") == 33).await;
+    crate::locks::until_awaited(&stage).await;
     drop(hold);
     assert_all(vec![call.await.unwrap(), waiter.await.unwrap(), tagged(&app, 2).await], Some(1));
     until_local(&app, 3).await;

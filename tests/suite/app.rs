@@ -83,6 +83,11 @@ impl Database {
         self.0.lock().rows.insert(id, version);
     }
 
+    /// For an id from `ABSENT` on.
+    pub fn delete(&self, id: u64) {
+        self.0.lock().rows.remove(&id);
+    }
+
     pub fn set_down(&self, is_down: bool) {
         self.0.lock().is_down = is_down;
     }

@@ -98,6 +98,25 @@ async fn a_backup_ends_with_its_fallback(stage: Stage) {
     assert_eq!(backed_up(&app, 1).await, Err(Failure::Down));
 }
 
+async fn any_reload_ends_the_backup(stage: Stage) {
+    let app = stage.app().await;
+    for (id, is_deleted) in [(ABSENT, true), (2, false)] {
+        app.update(id, 1);
+        backed_up(&app, id).await.unwrap();
+        app.cache.expire(cacheable_runtime::key!("user:<id>")).await.unwrap();
+        if is_deleted {
+            app.delete(id);
+            assert_eq!(backed_up(&app, id).await, Ok(None));
+        } else {
+            // This function has the same key, and no `fallback`.
+            assert_eq!(find(&app, id).await, Ok(Some(1)));
+        }
+        assert_eq!(stage.keys("t:{*}:backup"), [""; 0]);
+    }
+}
+
+run_on!([Single]: any_reload_ends_the_backup);
+
 async fn a_hit_near_expiry_starts_one_reload(stage: Stage) {
     let (one, other) = stage.two_apps().await;
     refreshing(&one, 1).await.unwrap();

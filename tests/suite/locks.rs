@@ -11,8 +11,8 @@ use testkit::{until, wait_for};
 use crate::app::*;
 use crate::stage::{SECOND, Stage};
 
-/// The entry's own key.
-const LOCK: &str = "t:{user:1}";
+const ENTRY: &str = "t:{user:1}";
+const LOCK: &str = "t:{user:1}:lock";
 
 run_on!([Memory, Single, Cluster, Sentinel]: a_stampede_is_one_load);
 run_on!([Memory, Single, Cluster]: different_keys_load_at_once);
@@ -43,12 +43,15 @@ run_on!([Single]:
     concurrent_reads_leave_as_one_mget,
 );
 
-fn has_only_the_lock(stage: &Stage) -> bool {
-    stage.keys("t:{*") == [LOCK] && stage.redis::<usize>(&format!("STRLEN {LOCK}")) <= 33
+/// The key that holds the lock, if that is all that the entry has. A claim is in the entry's own.
+fn sole_lock(stage: &Stage) -> Option<String> {
+    let [key] = stage.keys("t:{*").try_into().ok()?;
+    [32, 33].contains(&stage.redis::<usize>(&format!("STRLEN {key}"))).then_some(key)
 }
 
-async fn until_awaited(stage: &Stage) {
-    until("a waiter has marked the lock", async || stage.redis::<u8>(&format!("STRLEN {LOCK}")) == 33).await;
+pub async fn until_awaited(stage: &Stage) {
+    let is_marked = |key: &&str| stage.redis::<usize>(&format!("STRLEN {key}")) == 33;
+    until("a waiter has marked the lock", async || [ENTRY, LOCK].iter().any(is_marked)).await;
 }
 
 async fn a_stampede_is_one_load(stage: Stage) {
@@ -198,10 +201,10 @@ async fn without_sync_each_process_loads_and_only_the_lock_holder_stores(stage: 
     let (one, other) = stage.two_apps().await;
     let (hold, first) = one.held(async |app| unsynced(&app, 1).await).await;
     assert_eq!(unsynced(&other, 1).await, Ok(Some(1)));
-    assert_eq!((one.loads(), has_only_the_lock(&stage)), (2, true));
+    assert_eq!((one.loads(), sole_lock(&stage).is_some()), (2, true));
     drop(hold);
     assert_eq!(first.await.unwrap(), Ok(Some(1)));
-    assert_eq!((stage.keys("t:{*"), has_only_the_lock(&stage)), (vec![LOCK.to_owned()], false));
+    assert_eq!((stage.keys("t:{*"), sole_lock(&stage).is_some()), (vec![ENTRY.to_owned()], false));
 }
 
 async fn when_wait_runs_out_a_process_loads_once_and_stores_nothing(stage: Stage) {
@@ -212,19 +215,20 @@ async fn when_wait_runs_out_a_process_loads_once_and_stores_nothing(stage: Stage
     let (one, other) = stage.two_apps().await;
     let (_hold, _holder) = one.held(async |app| find(&app, 1).await).await;
     assert_eq!(impatient(&other, 1).await, Ok(Some(1)));
-    assert_eq!((other.cache.stats().unlocked_loads, has_only_the_lock(&stage)), (1, true));
+    assert_eq!((other.cache.stats().unlocked_loads, sole_lock(&stage).is_some()), (1, true));
 }
 
 async fn a_holder_whose_lease_lapsed_touches_neither_lock_nor_entry(stage: Stage) {
     let (one, other) = stage.two_apps().await;
     let (first_hold, first) = one.held(async |app| find(&app, 1).await).await;
-    stage.redis::<()>(&format!("DEL {LOCK}"));
+    let lock = sole_lock(&stage).unwrap();
+    stage.redis::<()>(&format!("DEL {lock}"));
     one.update(1, 2);
     let (second_hold, second) = other.held(async |app| find(&app, 1).await).await;
-    let token: String = stage.redis(&format!("GET {LOCK}"));
+    let token: String = stage.redis(&format!("GET {lock}"));
     drop(first_hold);
     assert_eq!(first.await.unwrap(), Ok(Some(1)));
-    assert_eq!((stage.redis(&format!("GET {LOCK}")), has_only_the_lock(&stage)), (token, true));
+    assert_eq!((stage.redis(&format!("GET {lock}")), sole_lock(&stage).is_some()), (token, true));
     drop(second_hold);
     assert_eq!((second.await.unwrap(), find(&one, 1).await), (Ok(Some(2)), Ok(Some(2))));
 }
@@ -239,6 +243,18 @@ async fn a_lock_granted_to_a_dropped_call_is_freed(stage: Stage) {
     assert!(call.await.unwrap_err().is_cancelled());
     proxy.set(Mode::Pass);
     until("the lock is gone", async || stage.keys(LOCK).is_empty()).await;
+
+    // After a run of misses, so is a read's.
+    for id in 10..30 {
+        find(&app, id).await.unwrap();
+    }
+    proxy.set(Mode::HoldAnswers);
+    let call = app.spawn(async |app| find(&app, 1).await);
+    until("Redis has granted the claim", async || stage.keys("t:{user:1}*").len() == 1).await;
+    call.abort();
+    assert!(call.await.unwrap_err().is_cancelled());
+    proxy.set(Mode::Pass);
+    until("the claim is gone", async || stage.keys("t:{user:1}*").is_empty()).await;
 }
 
 async fn renewal_goes_on_after_one_fails(stage: Stage) {
@@ -376,9 +392,9 @@ async fn a_load_waits_for_a_refresh_whose_entry_has_expired(stage: Stage) {
     let (one, other) = stage.two_apps().await;
     find(&one, 1).await.unwrap();
     let (hold, refresh) = one.held(async |app| app.cache.refreshing(find(&app, 1)).await).await;
-    stage.redis::<()>(&format!("DEL {LOCK}"));
+    stage.redis::<()>(&format!("DEL {ENTRY}"));
     let waiter = other.spawn(async |app| find(&app, 1).await);
-    until("it waits", async || stage.redis::<u8>(&format!("STRLEN {LOCK}:lock")) == 33).await;
+    until_awaited(&stage).await;
     assert_eq!(stage.keys("t:{*}"), [""; 0]);
     drop(hold);
     assert_eq!((refresh.await.unwrap(), waiter.await.unwrap(), one.loads()), (Ok(Some(1)), Ok(Some(1)), 2));

@@ -81,7 +81,9 @@ async fn a_killed_loader_is_replaced_within_a_lease(stage: Stage) {
     fleet.wait_for_loads(1);
     fleet.workers[1].send(&Order::Stampede { tasks: 10, body: Duration::ZERO });
     fleet.workers[0].kill();
-    assert!(stage.redis::<i64>("PTTL t:{user:1}") <= LEASE.as_millis() as i64);
+    assert!(
+        stage.keys("t:{*").iter().all(|lock| stage.redis::<i64>(&format!("PTTL {lock}")) <= LEASE.as_millis() as i64)
+    );
     assert_eq!(fleet.workers[1].receive::<Vec<u64>>(), [0]);
     // It took the lock over, and did not merely run out of patience.
     assert_eq!((fleet.loads(), fleet.workers[1].ask::<Stats>(&Order::Stats).unlocked_loads), (2, 0));

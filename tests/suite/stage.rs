@@ -146,7 +146,7 @@ impl Stage {
         }
         let script = "for _, key in ipairs(KEYS) do
             local left = redis.call('PTTL', key)
-            if left > 0 and redis.call('STRLEN', key) >= 36 then
+            if left > 0 then
               local written, expiry = struct.unpack('>I6I6', redis.call('GET', key), 25)
               redis.call('SETRANGE', key, 24, struct.pack('>I6I6', written - ARGV[1], expiry - ARGV[1]))
               redis.call('PEXPIRE', key, string.format('%.0f', left - ARGV[1]))

@@ -55,14 +55,15 @@ impl Expansion<'_> {
                 }
             }
         };
-        let Some((head, last)) = template.head().filter(|_| self.may_hit_by_number()) else {
+        let Some((head, last)) = template.head().filter(|_| self.may_hit_by_number() && self.options.reads.is_empty())
+        else {
             let begin = begin(reader);
             return hygienic!({ #begin });
         };
         let (number, begin) = (self.keys.number(last), begin(hygienic!(__reader)));
         hygienic!({
             let __reader = #reader;
-            if let ::core::option::Option::Some(__output) = __reader.by_number(#target, #head, #number) {
+            if let ::core::option::Option::Some(__output) = __reader.by_number::<false>(#target, #head, #number) {
                 return __output;
             }
             #begin
@@ -80,7 +81,16 @@ impl Expansion<'_> {
         let (private, tags) = (self.private(Span::call_site()), self.declared_tags());
         let key = self.keys.statements(template, &quote!(for_read), |placeholder| self.keys.write(placeholder));
         let reader = quote_spanned!(self.output_span()=> __shape.reader(__site, __policy));
+        let by_number = template.head().filter(|_| self.may_hit_by_number()).map(|(head, last)| {
+            let number = self.keys.number(last);
+            hygienic! {
+                if let ::core::option::Option::Some(__output) = #reader.by_number::<true>(__target, #head, #number) {
+                    return __output;
+                }
+            }
+        });
         hygienic! {
+            #by_number
             if let ::core::option::Option::Some(__tokens) = #private::Reads::last_tokens(__target, __site, __policy) {
                 #key
                 if let ::core::option::Option::Some(__output) = #reader.by_tokens(__target, __key.finish_in_place(), &#tags, __tokens) {
@@ -95,7 +105,6 @@ impl Expansion<'_> {
         let options = self.options;
         (options.setting("local").is_some() || options.base_policy.is_some())
             && options.tags.is_empty()
-            && options.reads.is_empty()
             && options.condition.is_none()
             && options.cache.as_ref().is_none_or(is_place)
     }

@@ -36,13 +36,14 @@ impl Expansion<'_> {
 
     /// Whether two calls with one key read the same rows.
     pub(super) fn key_decides_rows(&self) -> bool {
-        let text = |tokens: TokenStream| tokens.to_string().replace([' ', '&', '*'], "").replace("()", "");
+        let text = |tokens: TokenStream| tokens.to_string().replace(' ', "");
+        // A field of a placeholder would not do, since its `Display` may leave that out.
         let is_in_key = |condition: &Condition| {
             let value = text(condition.value.to_token_stream());
-            self.options.keys[0].placeholders().any(|Placeholder { root, steps, .. }| {
-                let rest = value.strip_prefix(&format!("{root}{}", text(quote!(#(.#steps)*))));
-                rest.is_some_and(|rest| rest.is_empty() || (rest.starts_with('.') && rest.chars().all(is_in_path)))
-            })
+            let is_same = |Placeholder { root, steps, .. }: &Placeholder| {
+                value.trim_start_matches(['&', '*']) == format!("{root}{}", text(quote!(#(.#steps)*)))
+            };
+            self.options.keys[0].placeholders().any(is_same)
         };
         let mut of_arguments = self.options.reads.iter().filter(|read| !self.is_from_result(read));
         of_arguments.all(|read| read.conditions.iter().all(|one| matches!(one.value, Expr::Lit(_)) || is_in_key(one)))
@@ -191,10 +192,6 @@ impl Expansion<'_> {
         });
         loops.into_iter().rfold(push, |body, (item, items)| hygienic!(for #item in #items { #body }))
     }
-}
-
-fn is_in_path(letter: char) -> bool {
-    letter.is_alphanumeric() || matches!(letter, '_' | '.')
 }
 
 /// A variable or a field is borrowed. Anything else, such as a call of `map`, is taken as it is.

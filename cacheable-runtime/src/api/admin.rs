@@ -69,7 +69,7 @@ pub async fn inspect<T: DeserializeOwned + Send>(cache: &Cache, key: &Key) -> Re
     let read = async |part| Ok::<_, Error>(redis.read(key, part).await?.zip(redis.time_left(key, part).await?));
     let decode = |(bytes, left): (Vec<u8>, Duration)| (content(cache, key, &bytes), left);
     let (mut primary, backup) = (read(Part::Value).await?, read(Part::Backup).await?);
-    let lock = primary.take_if(|(bytes, _)| crate::store::is_lock(bytes)).or(read(Part::Lock).await?);
+    let lock = primary.take_if(|(bytes, _)| crate::store::is_claim(bytes)).or(read(Part::Lock).await?);
     let bytes = primary.as_ref().or(backup.as_ref()).map_or(&[][..], |(bytes, _)| bytes);
     Ok(Inspection {
         inputs: super::explain::inputs(cache, redis, key, bytes).await?,

@@ -49,12 +49,12 @@ impl Fill {
         let Filler { cache, function, spec } = filler;
         let mut fill = Self { short_ttl: lock.short_ttl(), lock, watch: None, is_in_memory: !store.is_shared() };
         if !lag.is_zero() {
-            let lag_left = cache.inner.lag_left(store, spec).await;
+            let lag_left = Box::pin(cache.inner.lag_left(store, spec)).await;
             fill.short_ttl = fill.short_ttl.into_iter().chain(lag_left).min();
         }
         if spec.policy.has_result_tags() {
             // Otherwise the late announcement of an earlier eviction would count against this body.
-            if !store.wait_for_invalidations(cache.inner.config.redis_timeout).await {
+            if !Box::pin(store.wait_for_invalidations(cache.inner.config.redis_timeout)).await {
                 let reason = "no message comes through Redis, or its shards are behind one endpoint";
                 function.warn_once_of_all_keys(Warning::NoResultTags, &reason);
                 return None;

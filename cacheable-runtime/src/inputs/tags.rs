@@ -6,35 +6,34 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
+use smallvec::{SmallVec, smallvec};
 
 use super::eviction_log::{EvictionLog, LogMark};
 use crate::base::sweep;
 use crate::key::{Key, table_tag, tokens_in};
 
-/// Whether each of an entry's tags has been evicted since it was captured. The pointer is thin, since most
-/// entries have none.
+/// Whether each of an entry's tags has been evicted since it was captured. A row's tag and that of its table are held in
+/// place, which spares a hit two waits for memory.
 #[derive(Clone, Default)]
-pub(crate) struct TagCells(Option<Arc<Vec<Arc<AtomicBool>>>>);
+pub(crate) struct TagCells(SmallVec<[Arc<AtomicBool>; 2]>);
 
 impl TagCells {
     #[inline]
     pub fn are_alive(&self) -> bool {
-        self.0.as_ref().is_none_or(|cells| cells.iter().all(|evicted| !evicted.load(Ordering::Acquire)))
+        self.first_evicted().is_none()
     }
 
+    #[inline]
     pub fn first_evicted(&self) -> Option<usize> {
-        self.0.as_ref()?.iter().position(|evicted| evicted.load(Ordering::Acquire))
+        self.0.iter().position(|evicted| evicted.load(Ordering::Acquire))
     }
 
     pub fn and(&self, other: &Self) -> Self {
-        match (&self.0, &other.0) {
-            (Some(own), Some(other)) => Self(Some(Arc::new([&own[..], other].concat()))),
-            (own, other) => Self(own.clone().or_else(|| other.clone())),
-        }
+        Self(self.0.iter().chain(&other.0).cloned().collect())
     }
 
     pub fn len(&self) -> usize {
-        self.0.as_ref().map_or(0, |cells| cells.len())
+        self.0.len()
     }
 }
 
@@ -47,14 +46,13 @@ pub(crate) struct CellSet {
 
 impl CellSet {
     pub fn add(&mut self, more: &TagCells) {
-        let more = more.0.iter().flat_map(|cells| cells.iter());
-        self.cells.extend(more.filter(|cell| self.addresses.insert(Arc::as_ptr(cell).addr())).cloned());
+        self.cells.extend(more.0.iter().filter(|cell| self.addresses.insert(Arc::as_ptr(cell).addr())).cloned());
     }
 }
 
 impl From<CellSet> for TagCells {
     fn from(set: CellSet) -> Self {
-        Self((!set.cells.is_empty()).then(|| Arc::new(set.cells)))
+        Self(set.cells.into())
     }
 }
 
@@ -83,7 +81,7 @@ impl Tags {
                 cell
             })
         };
-        TagCells(Some(Arc::new(tags.iter().chain(&tables_of(tags)).map(cell).collect())))
+        TagCells(tags.iter().chain(&tables_of(tags)).map(cell).collect())
     }
 
     /// Captures tags whose names have only now been learned, as if it were still at the mark, or `lag` before it.
@@ -92,7 +90,7 @@ impl Tags {
         let (cells, log) = (self.capture(tags), &self.log);
         let are_untouched =
             log.are_untouched(tags, mark, lag) && log.are_untouched(&tables_of(tags), mark, Duration::ZERO);
-        if are_untouched { cells } else { TagCells(Some(Arc::new(vec![Arc::new(AtomicBool::new(true))]))) }
+        if are_untouched { cells } else { TagCells(smallvec![Arc::new(AtomicBool::new(true))]) }
     }
 
     /// Note it in the log first.

@@ -106,10 +106,15 @@ where
 {
     /// A local hit on the key that is `head` and then `number`, before that key is written.
     #[inline(always)]
-    pub fn by_number(&self, target: Target<'_>, head: &str, number: Option<u64>) -> Option<F::Output> {
+    pub fn by_number<const HAS_READS: bool>(
+        &self,
+        target: Target<'_>,
+        head: &str,
+        number: Option<u64>,
+    ) -> Option<F::Output> {
         let key = CompactKey::numbered(head, number?)?;
         self.has_tried_fast_path.store(true, Ordering::Relaxed);
-        F::join(Some(local_hit::get_arc(target, self.with_shortcut(), || Some(key))?))
+        F::join(Some(local_hit::get_arc::<_, HAS_READS>(target, self.with_shortcut(), || Some(key))?))
     }
 
     #[inline(always)]
@@ -117,7 +122,7 @@ where
         if tags.is_empty()
             && !key.is_broken()
             && !self.has_tried_fast_path.load(Ordering::Relaxed)
-            && let Some(value) = local_hit::get_arc(target, self.with_shortcut(), || CompactKey::whole(key))
+            && let Some(value) = local_hit::get_arc::<_, false>(target, self.with_shortcut(), || CompactKey::whole(key))
             && let Some(output) = F::join(Some(value))
         {
             return LocalResult::Hit(output);
@@ -146,7 +151,7 @@ impl<'a, F, T> Deref for ArcReader<'a, F, T> {
 
 impl<F: Form<Value = T>, T: Clone> AnyReader<'_, F, T> {
     #[inline(always)]
-    pub fn by_number(&self, _: Target<'_>, _: &str, _: Option<u64>) -> Option<F::Output> {
+    pub fn by_number<const HAS_READS: bool>(&self, _: Target<'_>, _: &str, _: Option<u64>) -> Option<F::Output> {
         None
     }
 

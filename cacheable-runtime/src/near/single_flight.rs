@@ -39,6 +39,7 @@ pub(crate) struct SingleFlight {
 }
 
 pub(crate) struct Flight {
+    id: (Key, Lane),
     result: SetOnce<FlightResult>,
     /// After this, the leader counts as stuck, and a new call leads a flight of its own.
     joinable_until: CoarseInstant,
@@ -95,7 +96,6 @@ pub(crate) enum Role {
 /// Dropping it abandons the flight, and one of the joiners leads the next.
 pub(crate) struct Leader {
     flights: Arc<SingleFlight>,
-    id: (Key, Lane),
     flight: Arc<Flight>,
 }
 
@@ -121,6 +121,7 @@ impl SingleFlight {
             return Role::Joiner(flight);
         }
         let flight = Arc::new(Flight {
+            id: id.clone(),
             result: SetOnce::new(),
             joinable_until: now + self.max_hold,
             clock: self.clock,
@@ -129,8 +130,8 @@ impl SingleFlight {
             replaces_detached: listed.is_some(),
             new_joiners: Notify::new(),
         });
-        flights.insert(id.clone(), Arc::clone(&flight));
-        Role::Leader(Leader { flights: Arc::clone(self), id, flight })
+        flights.insert(id, Arc::clone(&flight));
+        Role::Leader(Leader { flights: Arc::clone(self), flight })
     }
 
     /// The key's flights go on, but a call that begins from now on takes nothing that they have read so far.
@@ -188,9 +189,9 @@ impl Leader {
 
     /// The flight is unlisted first, so that a joiner that cannot use the result leads the next one.
     pub fn complete(&self, mut result: FlightResult) {
-        let mut flights = self.flights.shard(&self.id.0).lock();
-        if flights.get(&self.id).is_some_and(|listed| Arc::ptr_eq(listed, &self.flight)) {
-            flights.remove(&self.id);
+        let mut flights = self.flights.shard(&self.flight.id.0).lock();
+        if flights.get(&self.flight.id).is_some_and(|listed| Arc::ptr_eq(listed, &self.flight)) {
+            flights.remove(&self.flight.id);
         }
         drop(flights);
         if let FlightResult::Answered(answer) = &mut result

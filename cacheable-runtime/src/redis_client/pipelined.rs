@@ -9,11 +9,18 @@ use std::sync::Arc;
 use super::node::Node;
 use super::request::Request;
 
-type HeldBack = Vec<(Arc<Node>, Vec<Request>)>;
+/// The requests of one poll. The list keeps its room from one to the next.
+#[derive(Default)]
+struct HeldBack {
+    is_open: bool,
+    requests: Vec<(Arc<Node>, Request)>,
+}
+
+/// A list that has grown past this is given back.
+const KEPT_REQUESTS: usize = 64;
 
 thread_local! {
-    /// `Some` inside [`pipelined`]: the requests of this poll.
-    static HELD_BACK: RefCell<Option<HeldBack>> = const { RefCell::new(None) };
+    static HELD_BACK: RefCell<HeldBack> = RefCell::default();
 }
 
 /// Runs the future so that the requests that it makes between two waits are sent together.
@@ -25,8 +32,8 @@ pub(crate) async fn pipelined<F: Future>(future: F) -> F::Output {
 
 /// The same for requests that are queued without a wait.
 pub(crate) fn together<T>(queue: impl FnOnce() -> T) -> T {
-    let is_outermost = HELD_BACK.try_with(|held| held.borrow().is_none() && held.replace(Some(Vec::new())).is_none());
-    let _scope = if is_outermost == Ok(true) { Some(Scope) } else { None };
+    let was_open = HELD_BACK.try_with(|held| std::mem::replace(&mut held.borrow_mut().is_open, true));
+    let _scope = if was_open == Ok(false) { Some(Scope) } else { None };
     queue()
 }
 
@@ -34,11 +41,9 @@ pub(crate) fn together<T>(queue: impl FnOnce() -> T) -> T {
 pub(super) fn send(node: &Arc<Node>, request: Request) {
     let mut unsent = Some(request);
     let _ = HELD_BACK.try_with(|held| {
-        let Some(held) = &mut *held.borrow_mut() else { return };
-        match held.iter_mut().find(|(known, _)| Arc::ptr_eq(known, node)) {
-            Some((_, requests)) => requests.extend(unsent.take()),
-            None if node.is_up() => held.push((Arc::clone(node), unsent.take().into_iter().collect())),
-            None => {}
+        let HeldBack { is_open: true, requests } = &mut *held.borrow_mut() else { return };
+        if requests.iter().rev().any(|(known, _)| Arc::ptr_eq(known, node)) || node.is_up() {
+            requests.extend(unsent.take().map(|request| (Arc::clone(node), request)));
         }
     });
     unsent.into_iter().for_each(|request| node.queue.push([request]));
@@ -48,6 +53,14 @@ struct Scope;
 
 impl Drop for Scope {
     fn drop(&mut self) {
-        HELD_BACK.take().into_iter().flatten().for_each(|(node, requests)| node.queue.push(requests));
+        let mut requests = HELD_BACK.take().requests;
+        while let Some(node) = requests.first().map(|(node, _)| Arc::clone(node)) {
+            let mut own = requests.extract_if(.., |(known, _)| Arc::ptr_eq(known, &node)).map(|(_, request)| request);
+            node.queue.push(&mut own);
+            // A closed queue takes none.
+            own.for_each(drop);
+        }
+        requests.shrink_to(KEPT_REQUESTS);
+        HELD_BACK.with_borrow_mut(|held| held.requests = requests);
     }
 }

@@ -43,7 +43,7 @@ impl Store {
     pub async fn lock(&self, spec: &EntrySpec, request: LockRequest<'_>) -> StoreResult<LockAttempt<Lock>> {
         Ok(match self {
             Self::Redis(store) => remote::lock(store, spec, request).await?.map(Lock::Redis, |seen| seen),
-            Self::Memory(store) => store.lock(spec, request).map(Lock::Memory, |seen| seen),
+            Self::Memory(store) => store.lock(spec, request).map(|lock| Lock::Memory(lock.into()), |seen| seen),
             #[cfg(any(test, feature = "simulation"))]
             Self::Simulated(store) => remote::lock(store, spec, request).await?.map(Lock::Simulated, |seen| seen),
         })

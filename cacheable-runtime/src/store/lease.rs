@@ -18,7 +18,7 @@ pub(crate) struct Lease {
     /// It is higher than that of each earlier holder.
     pub number: u64,
     /// `None` in a store that no other process shares, where it cannot be lost.
-    pub(super) shared: Option<(Box<Lock>, Arc<Certainty>)>,
+    pub(super) shared: Option<(Lock, Arc<Certainty>)>,
     /// Dropped last, so that the store hears of the release before the next task in this process asks it.
     pub(super) _turn: Turn,
 }

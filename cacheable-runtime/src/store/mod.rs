@@ -36,7 +36,7 @@ pub(crate) use self::memory::MemoryStore;
 use self::redis::Redis;
 #[cfg(any(test, feature = "simulation"))]
 use self::simulated::Simulated;
-pub(crate) use self::token::is_lock;
+pub(crate) use self::token::is_claim;
 pub(crate) use self::types::{
     Clearing, EntryId, Field, FilterRef, Flaw, Found, Health, Listener, LockAttempt, LockRequest, Membership, Part,
     QueuedReload, RecordCopy, RecordPart, Removal, Saved, Seen, SharedMap, StoreError, StoreResult, TTL_UNDER_HOLD,
@@ -54,12 +54,12 @@ pub(crate) enum Store {
     Simulated(Arc<Simulated>),
 }
 
-/// The lock on a key. Dropping it frees the lock.
+/// The lock on a key. Dropping it frees the lock. It is boxed, since each future that passes it on would hold a copy.
 pub(crate) enum Lock {
-    Redis(remote::Lock<Redis>),
-    Memory(memory::Lock),
+    Redis(Box<remote::Lock<Redis>>),
+    Memory(Box<memory::Lock>),
     #[cfg(any(test, feature = "simulation"))]
-    Simulated(remote::Lock<Simulated>),
+    Simulated(Box<remote::Lock<Simulated>>),
 }
 
 /// Runs the same code for each kind of store, or other code for the one in `memory`.

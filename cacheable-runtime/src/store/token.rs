@@ -2,8 +2,6 @@
 
 use crate::base::nonce;
 
-/// What a lock's key holds during a cooldown.
-pub(super) const COOLING_DOWN: &[u8] = b"resting";
 /// A waiter adds this to the token.
 pub(super) const IS_AWAITED: u8 = b'+';
 const HALF: usize = 16;
@@ -46,8 +44,8 @@ impl Token {
     }
 }
 
-/// Whether an entry's key holds a lock or a cooldown, and so no entry. `obstacle.lua` has the same test.
+/// Whether an entry's key holds a claim, and so no entry. `obstacle.lua` has the same test.
 #[inline]
-pub(crate) fn is_lock(bytes: &[u8]) -> bool {
-    bytes == COOLING_DOWN || Token::parse(bytes.strip_suffix(&[IS_AWAITED]).unwrap_or(bytes)).is_some()
+pub(crate) fn is_claim(bytes: &[u8]) -> bool {
+    Token::parse(bytes.strip_suffix(&[IS_AWAITED]).unwrap_or(bytes)).is_some()
 }

@@ -69,7 +69,7 @@ impl From<StoreError> for Error {
 pub(crate) enum Part {
     Value,
     Backup,
-    /// A lock that cannot be in the entry's own key, since that holds an entry.
+    /// A lock that is no claim. A claim is in `Value`.
     Lock,
     Tag,
     /// The token of the key's [`HiddenTag::Used`].
@@ -229,14 +229,13 @@ impl<'a> LockRequest<'a> {
         }
     }
 
-    /// Where its lock can be.
-    pub(super) fn parts(self) -> &'static [Part] {
-        if matches!(self, Self::Lease { .. }) { &[Part::Lease] } else { &[Part::Value, Part::Lock] }
+    pub(super) fn part(self) -> Part {
+        if matches!(self, Self::Lease { .. }) { Part::Lease } else { Part::Lock }
     }
 
     /// It expects to find the entry's key empty.
     pub(super) fn is_first_try(self) -> bool {
-        matches!(self, Self::Load { rejected: None, will_wait: false, .. })
+        matches!(self, Self::Load { rejected: None, will_wait: false, respects_cooldown: false })
     }
 }
 

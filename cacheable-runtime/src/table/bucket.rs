@@ -147,6 +147,15 @@ impl Bucket {
         (*stamp == wanted && self.use_if_fresh(at)).then_some(value)
     }
 
+    /// The same for a copy that has only the tags of its rows.
+    #[inline(always)]
+    pub fn followed_shortcut(&self, at: ReadTime, wanted: TypeStamp, tokens: u64) -> Option<&Erased> {
+        let Entry { shortcut, entry_type, tags, instance: None, dependencies: None, .. } = self.entry()? else {
+            return None;
+        };
+        shortcut.as_ref().filter(|_| entry_type.is_of(wanted, tokens) && tags.are_alive() && self.use_if_fresh(at))
+    }
+
     #[inline(always)]
     fn use_if_fresh(&self, at: ReadTime) -> bool {
         let is_fresh = at.now < self.fresh_until

@@ -56,6 +56,12 @@ impl EntryType {
             }
     }
 
+    /// Whether [`without_rows`](Self::without_rows) with no declared tags accepts it, apart from the downcast.
+    #[inline(always)]
+    pub(super) fn is_of(&self, stamp: TypeStamp, tokens: u64) -> bool {
+        (self.stamp, self.digest_without_rows) == (stamp, tokens)
+    }
+
     /// An entry in a namespace has a hidden tag.
     pub fn in_namespace(self) -> Self {
         Self { has_tags: true, ..self }

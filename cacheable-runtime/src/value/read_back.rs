@@ -5,11 +5,15 @@ use std::any::Any;
 use std::fmt::{self, Debug};
 use std::marker::PhantomData;
 
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
+
 use super::decoder::{UnwrittenField, WrittenFields};
 use super::digest::{FieldNames, Structure, WriteDebug, print_alike};
 use super::encoding::{catch_panic, run};
 use super::{Codec, Encoding, Erased, Limit, MAX_VALUE_BYTES, Survey, ValueType, Written};
 use crate::base::BoxError;
+
+const USUAL_FIELDS: usize = 14;
 
 type Equals = fn(&dyn Any, &dyn Any) -> bool;
 
@@ -101,8 +105,9 @@ impl ValueType {
         let original: &dyn Any = &**candidate.value;
         let mut expected = Structure::new(equals.is_some());
         // `Debug` shows a skipped field itself, and also whether the value loses anything by it.
-        let places = write_debug.is_none().then(Default::default);
-        expected.written = (check == Check::Same).then(|| WrittenFields { places, ..WrittenFields::default() });
+        let places = write_debug.is_none().then(|| HashMap::with_capacity(USUAL_FIELDS));
+        expected.written =
+            (check == Check::Same).then(|| WrittenFields { places, names: HashSet::with_capacity(USUAL_FIELDS) });
         (self.walk)(original, encoding.is_human_readable(), &mut expected)?;
 
         let (decoded, unwritten) = match self.decode(encoding, bytes, expected.written.as_ref()) {

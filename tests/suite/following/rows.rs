@@ -277,7 +277,7 @@ async fn a_local_copy_is_not_given_to_a_call_that_reads_other_rows() {
         blog.query(&format!("SELECT name FROM users WHERE id = {id}")).await
     }
     let postgres = database(BLOG);
-    let blog = Blog::leading(Cache::builder().in_memory().follow(postgres.url()), &postgres).await;
+    let blog = Blog::leading(cacheable_runtime::Cache::builder().in_memory().follow(postgres.url()), &postgres).await;
     assert_eq!(blog.cached(&async || me(&blog, 1).await).await, "Ada");
     assert_eq!(me(&blog, 2).await, "Bob");
 }

@@ -78,7 +78,7 @@ pub(crate) fn last_tokens(target: Target<'_>, site: &'static Site, has_copies: b
             return None;
         }
         let last = &inner.functions.of(site).last_tokens[usize::from(cache.own_namespace().is_some())];
-        Some(inner.following.current_generation()? ^ last.load(Ordering::Relaxed))
+        Some(inner.following.current_generation(inner.config.clock.now())? ^ last.load(Ordering::Relaxed))
     })
 }
 
@@ -215,9 +215,10 @@ fn is_plain(cache: &Cache) -> bool {
     cache.namespace.is_none() && cache.inner.switch.is_plain() && !trace::may_want_local_hits()
 }
 
-/// A local copy of an `Arc`, under a short key, with no tags and no context.
+/// A local copy of an `Arc`, under a short key, with no tags and no context. With `HAS_READS`, it has the tags of rows that its key
+/// decides.
 #[inline(always)]
-pub(crate) fn get_arc<T>(
+pub(crate) fn get_arc<T, const HAS_READS: bool>(
     target: Target<'_>,
     Reader { site, policy, typed }: Reader<'_, T>,
     key: impl FnOnce() -> Option<CompactKey>,
@@ -226,12 +227,12 @@ pub(crate) fn get_arc<T>(
     let restore = typed.from_shortcut.filter(|_| !policy.local.is_zero() && is_simple)?;
     let CompactKey([first, second, third]) = key()?;
     let stamp = TypeStamp::new(typed.erased.id, policy.version);
-    restore(clone_shortcut(target.plain()?, site, stamp, first, second, third)?)
+    restore(clone_shortcut::<HAS_READS>(target.plain()?, site, stamp, first, second, third)?)
 }
 
 /// The key comes word by word, so that it travels in registers.
 #[inline(never)]
-fn clone_shortcut(
+fn clone_shortcut<const HAS_READS: bool>(
     cache: &Cache,
     site: &'static Site,
     stamp: TypeStamp,
@@ -245,11 +246,17 @@ fn clone_shortcut(
     if !inner.store.is_shared() || !is_plain(cache) || Context::is_set() {
         return None;
     }
-    let count_hit = inner.functions.of(site).counter(Count::InstantHits);
+    let function = inner.functions.of(site);
+    let count_hit = function.counter(Count::InstantHits);
     let shortcut = probe.read(
         #[inline(always)]
         |bucket, at| {
-            let shortcut = bucket.shortcut(at, stamp)?;
+            let shortcut = if HAS_READS {
+                let generation = inner.following.current_generation(at.now)?;
+                bucket.followed_shortcut(at, stamp, generation ^ function.last_tokens[0].load(Ordering::Relaxed))?
+            } else {
+                bucket.shortcut(at, stamp)?
+            };
             count_hit();
             Some(Erased::clone(shortcut))
         },

@@ -124,7 +124,7 @@ impl Miss {
 
     async fn decide(&mut self) -> Decision {
         if self.search.request.plan.purpose.ignores_entry() {
-            return Decision::Load(self.seize_lock().await);
+            return Decision::Load(Box::pin(self.seize_lock()).await);
         }
         let lane = match self.patience {
             Patience::Full => Some(Lane::Main),
@@ -146,7 +146,7 @@ impl Miss {
         }
         self.search.has_not_looked = false;
         self.search.capture_tags();
-        if self.is_ruled_out_by_filter().await {
+        if self.search.request.filter.is_some() && Box::pin(self.is_ruled_out_by_filter()).await {
             return Decision::Answer(None);
         }
         // Even a call that will not wait asks for the lock, since that also looks at the entry again.
@@ -281,7 +281,7 @@ impl Miss {
         let Some((queue, argument)) = request.queue.as_ref().filter(|_| can_queue) else {
             return Ok(Decision::Load(Some(lock)));
         };
-        store.post_reload(queue, argument).await?;
+        Box::pin(store.post_reload(queue, argument)).await?;
         lock.cool_down(request.inner().config.max_hold);
         store.queue_signal(queue).notify_one();
         Ok(self.stale_or(Decision::Load(None)))

@@ -82,6 +82,9 @@ pub(crate) async fn read(request: Box<Request>) -> Outcome {
         }
     };
     // 4. Wait for room under `max_loads` and `max_unlocked_loads`. If there is none, a stale value is served at once.
+    if !permit.needs_room() {
+        return Outcome::Load(permit, LimiterPermits::default());
+    }
     match LoadPermit::wait_for_room(std::slice::from_mut(&mut permit)).await {
         Ok(room) if room.has_waited => permit.look_again().await.map_or(Outcome::Load(permit, room), Outcome::Answer),
         Ok(room) => Outcome::Load(permit, room),

@@ -85,6 +85,10 @@ impl LoadPermit {
         Box::new(Self { owned: LoadRights::default(), search, is_unlocked, was_overtaken: false })
     }
 
+    pub(super) fn needs_room(&self) -> bool {
+        self.is_unlocked || self.search.request.site.load_limit().is_some()
+    }
+
     /// Gets the limiter's permits for one body, which loads all of these.
     pub(super) fn wait_for_room(all: &mut [Box<Self>]) -> BoxFuture<'_, Result<LimiterPermits, GaveUp>> {
         Box::pin(async move {
@@ -218,7 +222,7 @@ impl Load {
                 match stored_at {
                     Some(_) => inner.invalidator.note_replaced(key, connections),
                     // The caller has asked for the old entry to go. If this fails too, it is replayed.
-                    None => drop(inner.invalidator.deliver(vec![self.eviction()]).await),
+                    None => drop(Box::pin(inner.invalidator.deliver(vec![self.eviction()])).await),
                 }
             }
             self.share(&value, loaded.inputs, stored_at.unwrap_or(self.began));

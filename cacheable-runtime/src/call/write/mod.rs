@@ -107,8 +107,12 @@ impl Changes {
         }
     }
 
-    fn admits(&self) -> Vec<Invalidation> {
-        self.list.iter().filter(|invalidation| invalidation.removal().is_none()).cloned().collect()
+    async fn deliver_admits(&self) {
+        let admits: Vec<_> =
+            self.list.iter().filter(|invalidation| invalidation.removal().is_none()).cloned().collect();
+        if let Some(cache) = self.cache.as_ref().filter(|_| !admits.is_empty()) {
+            let _ = Box::pin(cache.inner.invalidator.deliver(admits)).await;
+        }
     }
 }
 
@@ -116,7 +120,7 @@ impl Changes {
 /// or was cancelled can still commit.
 pub(crate) struct Write {
     pub changes: Changes,
-    put: Option<(EntrySpec, Fill)>,
+    put: Option<(Box<EntrySpec>, Fill)>,
     context: Context,
     /// Collects the invalidations of the attributes that are stacked on this one, so that all are delivered as one.
     own: Postponed,
@@ -124,6 +128,8 @@ pub(crate) struct Write {
 
 impl Write {
     pub fn begin(mut changes: Changes, put: Option<EntrySpec>) -> BoxFuture<'static, Box<Self>> {
+        // What only a put or an admit needs is boxed, here and in `finish`, to keep the future of an eviction small.
+        let put = put.map(Box::new);
         Box::pin(async move {
             let context = Context::current();
             changes.is_in_transaction |= context.is_in_transaction;
@@ -140,10 +146,10 @@ impl Write {
                 changes.cache.as_ref().filter(|_| context.deferred.is_none() && !changes.is_in_transaction)
             {
                 // A row is visible from its commit, which is before the admit that follows the body.
-                let _ = cache.inner.invalidator.deliver(changes.admits()).await;
+                changes.deliver_admits().await;
                 let (store, function) = (&cache.inner.store, cache.inner.functions.of(changes.site));
                 if let Some(spec) = &put
-                    && let Ok(LockAttempt::Granted(lock)) = store.lock(spec, LockRequest::Put).await
+                    && let Ok(LockAttempt::Granted(lock)) = Box::pin(store.lock(spec, LockRequest::Put)).await
                 {
                     fill = Fill::begin(Filler { cache, function, spec }, store, lock, Duration::ZERO).await;
                 }
@@ -154,7 +160,7 @@ impl Write {
 
     /// The entry that this write will try to store.
     pub fn put_spec(&self) -> Option<&EntrySpec> {
-        self.put.as_ref().map(|(spec, _)| spec)
+        self.put.as_ref().map(|(spec, _)| &**spec)
     }
 
     /// The body's own reads of the keys and tags that it changes go to the database.
@@ -182,11 +188,11 @@ impl Write {
             if let (Some(cache), Some((spec, fill)), Some(loaded)) =
                 (self.changes.cache.clone(), self.put.take(), loaded)
             {
-                let _ = cache.inner.invalidator.deliver(self.changes.admits()).await;
+                self.changes.deliver_admits().await;
                 self.changes.list.retain(|invalidation| invalidation.removal().is_some());
                 let filler =
                     Filler { cache: &cache, function: cache.inner.functions.of(self.changes.site), spec: &spec };
-                if store(filler, fill, loaded).await {
+                if Box::pin(store(filler, fill, loaded)).await {
                     self.changes.list.retain(|left| left.removal().is_some_and(|(removal, _)| removal.is_shared()));
                 }
             }

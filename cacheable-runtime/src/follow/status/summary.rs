@@ -36,9 +36,9 @@ impl FollowStatus {
 
     /// `None` unless entries may be used.
     #[inline]
-    pub fn current_generation(&self) -> Option<u64> {
+    pub fn current_generation(&self, now: CoarseInstant) -> Option<u64> {
         let is_current = self.summary.connections.load(Ordering::SeqCst) == self.store.connections()
-            && self.config.clock.now() < self.summary.current_until.get();
+            && now < self.summary.current_until.get();
         is_current.then(|| self.generation())
     }
 }

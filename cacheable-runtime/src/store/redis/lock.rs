@@ -1,6 +1,5 @@
 //! The commands of a load or a put: read, lock, store and release. The watchdog renews the locks meanwhile.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -38,9 +37,10 @@ impl Server for Redis {
         if self.dialect(key) < Dialect::Plain {
             return None;
         }
-        let [entry, hold, beside] = [Part::Value, Part::Hold, Part::Lock].map(|part| self.names.of(key, part));
+        let [entry, hold, lock, backup] =
+            [Part::Value, Part::Hold, Part::Lock, Part::Backup].map(|part| self.names.of(key, part));
         let mut lease = itoa::Buffer::new();
-        let commands = Commands::with_capacity(3 * hold.len() + 128)
+        let commands = Commands::with_capacity(4 * hold.len() + 128)
             .and(&[
                 b"SET",
                 &entry,
@@ -50,11 +50,11 @@ impl Server for Redis {
                 b"PX",
                 lease.format(millis(self.held_locks.lease)).as_bytes(),
             ])
-            .and(&[b"MGET", &hold, &beside]);
+            .and(&[b"MGET", &hold, &lock, &backup]);
         Some(self.send(key, commands.reading(expected_bytes)).map_ok(|answers| match answers {
             [Value::BulkString(bytes), _] => Claim { occupant: Some(bytes), is_clear: false },
             [Value::Nil, Value::Array(others)] => {
-                Claim { occupant: None, is_clear: others == [Value::Nil, Value::Nil] }
+                Claim { occupant: None, is_clear: others.iter().all(|other| *other == Value::Nil) }
             }
             _ => Claim { occupant: None, is_clear: false },
         }))
@@ -78,8 +78,7 @@ impl Server for Redis {
         };
         let call = script.call(&self.names_of(key, parts)).moving(expected_bytes);
         let call = call.arg(offered.name()).arg(request.rejected().unwrap_or_default()).arg(request.flags());
-        let own_part = parts[0];
-        self.call(key.as_bytes(), call.into()).map(move |answer| parse_attempt(answer?, own_part))
+        self.call(key.as_bytes(), call.into()).map(|answer| parse_attempt(answer?))
     }
 
     fn swap(&self, key: &Key, token: Token, entry: &[u8], ttl: Duration) -> impl Reply<bool> + use<> {
@@ -114,7 +113,7 @@ impl Server for Redis {
             call.arg(if ttls.is_provisional { -ttl } else { ttl }).arg(millis(ttls.backup))
         };
         let script = markable!("layout", "clock", "group", "store"; grouped);
-        let parts = [Part::Value, Part::Backup, part, Part::Lock, Part::Used, Part::Tenants];
+        let parts = [Part::Value, Part::Backup, part, Part::Used, Part::Tenants];
         let operation = match writer {
             Writer::Put => self.marking(script, key, &parts, Part::Lag, add_arguments),
             Writer::Refresh => add_arguments(script.plain.call(&self.names_of(key, &parts))).into(),
@@ -129,17 +128,9 @@ impl Server for Redis {
         self.call(key.as_bytes(), call.arg(token.name()).arg(millis(cooldown)).into())
     }
 
-    fn tag<'a>(
-        &'a self,
-        subject: Cow<'a, Key>,
-        parts: (Part, Part),
-        ttl: Duration,
-        creates: bool,
-    ) -> impl Reply<TagReading> + 'a {
+    fn tag<'a>(&'a self, tag: &'a Key, ttl: Duration, creates: bool) -> impl Reply<TagReading> + 'a {
         let (ttl, offered) = (ttl_argument(ttl), creates.then(|| Token::new(0)));
-        or_script(self.plain_tag(&subject, parts, ttl, offered), move || {
-            self.tag_by_script(&subject, parts, ttl, offered)
-        })
+        or_script(self.plain_tag(tag, ttl, offered), move || self.tag_by_script(tag, ttl, offered))
     }
 
     async fn discard(&self, key: &Key, write_id: u64) -> StoreResult<bool> {
@@ -169,18 +160,18 @@ impl Server for Redis {
     }
 }
 
-/// `own_part` is where a lock is, unless the answer says `beside`.
-fn parse_attempt(answer: Value, own_part: Part) -> StoreResult<Grant> {
-    let grant = |answer: Value, part| {
-        let (token, is_on_hold) = without_hold_mark(parse(answer)?);
-        Ok(LockAttempt::Granted(Granted { token: Token::parse(&token).ok_or(StoreError::BadReply)?, part, is_on_hold }))
-    };
+fn parse_attempt(answer: Value) -> StoreResult<Grant> {
     let (kind, detail): (String, Value) = match answer {
-        Value::BulkString(_) => return grant(answer, own_part),
-        other => parse(other)?,
+        Value::BulkString(token) => {
+            let (token, is_on_hold) = without_hold_mark(token);
+            return Ok(LockAttempt::Granted(Granted {
+                token: Token::parse(&token).ok_or(StoreError::BadReply)?,
+                is_on_hold,
+            }));
+        }
+        obstacle => parse(obstacle)?,
     };
     match kind.as_str() {
-        "beside" => grant(detail, Part::Lock),
         "found" => Ok(LockAttempt::Found(parse(detail)?)),
         "held" => Ok(LockAttempt::Held(Duration::from_millis(parse(detail)?))),
         "cooling" => Ok(LockAttempt::CoolingDown(Duration::from_millis(parse(detail)?))),

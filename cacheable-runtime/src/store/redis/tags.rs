@@ -19,11 +19,12 @@ impl Redis {
     /// Its answer is `None` if the key holds no token, or its slot is moving.
     pub(super) fn plain_tag(
         &self,
-        subject: &Key,
-        (part, hold): (Part, Part),
+        tag: &Key,
         ttl: u64,
         offered: Option<Token>,
     ) -> Option<impl Reply<Option<TagReading>> + use<>> {
+        let (hidden, subject) = &tag.split_hidden();
+        let (part, hold) = Part::of_tag(*hidden);
         if ttl == 0 || self.dialect(subject) < Dialect::Plain {
             return None;
         }
@@ -42,13 +43,9 @@ impl Redis {
         })))
     }
 
-    pub(super) fn tag_by_script(
-        &self,
-        subject: &Key,
-        (part, hold): (Part, Part),
-        ttl: u64,
-        offered: Option<Token>,
-    ) -> impl Reply<TagReading> + use<> {
+    pub(super) fn tag_by_script(&self, tag: &Key, ttl: u64, offered: Option<Token>) -> impl Reply<TagReading> + use<> {
+        let (hidden, subject) = &tag.split_hidden();
+        let (part, hold) = Part::of_tag(*hidden);
         let call = script!("group", "tag"; grouped, reading).call(&self.names_of(subject, &[part, hold]));
         let call = call.arg(offered.as_ref().map_or(&[][..], Token::name)).arg(ttl);
         self.call(subject.as_bytes(), call.into()).map_ok(|answer: Option<Vec<u8>>| {

@@ -11,11 +11,10 @@ use super::tags::{extend_tags, take_tokens};
 use super::{Claim, Granted, Server, or_script};
 use crate::entry::{EntrySpec, Loaded};
 use crate::format::{Header, TagTokens};
-use crate::function::Ttls;
 use crate::key::Key;
 use crate::redis_client::{Fetched, together};
 use crate::store::lease::{Certainty, Lease, Turn};
-use crate::store::token::{Token, is_lock};
+use crate::store::token::{Token, is_claim};
 use crate::store::types::{
     LockAttempt, LockRequest, Part, Reply, Saved, StoreError, StoreResult, TagState, Writer, ttl_argument,
 };
@@ -25,9 +24,12 @@ pub(crate) async fn lock<S: Server>(
     server: &Arc<S>,
     spec: &EntrySpec,
     request: LockRequest<'_>,
-) -> StoreResult<LockAttempt<Lock<S>>> {
-    let (attempt, tags) =
-        together(|| (lock_key(server, &spec.key, request, spec.size.bytes()), take_tokens(&**server, &spec.tags)));
+) -> StoreResult<LockAttempt<Box<Lock<S>>>> {
+    // A claim's holder stores no backup, so removing that one key is enough to stop it.
+    let may_claim = request.is_first_try() && spec.policy.fallback.is_zero();
+    let (attempt, tags) = together(|| {
+        (lock_key(server, &spec.key, request, may_claim, spec.size.bytes()), take_tokens(&**server, &spec.tags))
+    });
     let attempt = attempt.await?;
     let TagState { tokens, is_on_hold } = tags.await?;
     Ok(match attempt {
@@ -54,40 +56,43 @@ fn lock_key<'a, S: Server>(
     server: &'a Arc<S>,
     key: &'a Key,
     request: LockRequest<'a>,
+    may_claim: bool,
     expected_bytes: usize,
-) -> impl Reply<LockAttempt<Lock<S>, Vec<u8>>> + 'a {
+) -> impl Reply<LockAttempt<Box<Lock<S>>, Vec<u8>>> + 'a {
     let schedule = server.held_locks().schedule(request);
-    let offered = Token::new(server.time(key).max(server.void_until()).saturating_mul(1000));
+    let time = server.time(key);
+    let offered = Token::new(time.saturating_mul(1000));
+    // Just after a loss of data, only the server's own time keeps a new entry from being void.
+    let claim =
+        if may_claim && server.void_until() <= time { server.claim(key, offered, expected_bytes) } else { None };
     // Made first, so that a lock is freed too if the call is dropped or times out before the reply.
-    let mut lock = Lock {
+    let mut lock = Box::new(Lock {
         server: Arc::clone(server),
         key: key.clone(),
-        parts: request.parts().into(),
+        parts: claim.as_ref().map(|_| Part::Value).into_iter().chain([request.part()]).collect(),
         token: offered,
         tag_tokens: TagTokens::new(),
         is_on_hold: false,
         certainty: schedule.certainty.clone(),
-    };
+    });
     let settle = move |Claim { occupant, is_clear }| match occupant {
-        None => {
-            is_clear.then_some(LockAttempt::Granted(Granted { token: offered, part: Part::Value, is_on_hold: false }))
-        }
-        Some(bytes) => (!is_lock(&bytes)).then_some(LockAttempt::Found(bytes)),
+        None => is_clear.then_some((Part::Value, LockAttempt::Granted(Granted { token: offered, is_on_hold: false }))),
+        Some(bytes) => (!is_claim(&bytes)).then_some((Part::Value, LockAttempt::Found(bytes))),
     };
-    let claim = if request.is_first_try() { server.claim(key, offered, expected_bytes) } else { None };
-    let attempt =
-        or_script(claim.map(|claim| claim.map_ok(settle)), move || server.lock(key, offered, request, expected_bytes));
-    attempt.map(move |attempt| {
-        if !matches!(attempt, Err(StoreError::TimedOut | StoreError::Moving)) {
-            lock.parts.clear();
-        }
-        let grant = |Granted { token, part, is_on_hold }| {
+    let script =
+        move || server.lock(key, offered, request, expected_bytes).map_ok(move |grant| (request.part(), grant));
+    or_script(claim.map(|claim| claim.map_ok(settle)), script).map(move |answer| {
+        // A script that was refused has taken no lock, but neither has it undone the claim.
+        let (part, attempt) = answer
+            .inspect_err(|error| lock.parts.retain(|part| *part == Part::Value || *error == StoreError::TimedOut))?;
+        lock.parts.clear();
+        let grant = |Granted { token, is_on_hold }| {
             lock.server.held_locks().insert(token, &lock.key, part, schedule);
             (lock.token, lock.is_on_hold) = (token, is_on_hold);
             lock.parts.push(part);
             lock
         };
-        Ok(attempt?.map(grant, |bytes| bytes))
+        Ok(attempt.map(grant, |bytes| bytes))
     })
 }
 
@@ -96,13 +101,13 @@ pub(crate) async fn lease<S: Server>(
     server: &Arc<S>,
     key: &Key,
     (will_wait, turn): (bool, Turn),
-    erase: fn(Lock<S>) -> crate::store::Lock,
+    erase: fn(Box<Lock<S>>) -> crate::store::Lock,
 ) -> StoreResult<Result<Lease, (Turn, Duration)>> {
-    match lock_key(server, key, LockRequest::Lease { will_wait }, 0).await? {
+    match lock_key(server, key, LockRequest::Lease { will_wait }, false, 0).await? {
         LockAttempt::Granted(mut lock) => {
             let certainty = lock.certainty.take().filter(|certainty| certainty.time_left().is_some());
             let (number, certainty) = (lock.token.number(), certainty.ok_or(StoreError::TimedOut)?);
-            Ok(Ok(Lease { number, shared: Some((erase(lock).into(), certainty)), _turn: turn }))
+            Ok(Ok(Lease { number, shared: Some((erase(lock), certainty)), _turn: turn }))
         }
         LockAttempt::Held(left) | LockAttempt::CoolingDown(left) => Ok(Err((turn, left + Duration::from_millis(1)))),
         LockAttempt::Found(_) => Err(StoreError::BadReply),
@@ -128,7 +133,7 @@ pub(crate) struct Lock<S: Server> {
 }
 
 impl<S: Server> Lock<S> {
-    pub async fn store(mut self, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> StoreResult<Saved> {
+    pub async fn store(mut self: Box<Self>, spec: &EntrySpec, loaded: &Loaded, writer: Writer) -> StoreResult<Saved> {
         let encoded = spec.ttls(loaded).and_then(|ttls| {
             ttls.map(|ttls| Ok((spec.encode_entry(loaded, self.tag_tokens.clone())?, ttls))).transpose()
         });
@@ -138,9 +143,7 @@ impl<S: Server> Lock<S> {
         };
         let ttls = entry.as_ref().map(|(_, ttls)| *ttls);
         let (part, token) = (self.parts.first().copied().unwrap_or(Part::Value), self.token);
-        let is_plain = |ttls: &Ttls| ttls.backup.is_zero() && !ttls.is_provisional;
-        let plain_ttl =
-            ttls.filter(|ttls| is_plain(ttls) && part == Part::Value && matches!(writer, Writer::Load { .. }));
+        let plain_ttl = ttls.filter(|ttls| part == Part::Value && !ttls.is_provisional);
         if let Some((bytes, ttls)) = entry.as_mut().filter(|_| plain_ttl.is_some()) {
             self.write_times(bytes, ttls.value);
         }
@@ -168,7 +171,7 @@ impl<S: Server> Lock<S> {
         let is_accepted = is_stored && taken.eq(&tags.await?.tokens);
         if let Some(bytes) = bytes.filter(|_| is_stored && !is_accepted) {
             // No reader would use it, so this only frees the memory.
-            self.server.discard(&self.key, Header::write_id_of(bytes)).await?;
+            Box::pin(self.server.discard(&self.key, Header::write_id_of(bytes))).await?;
         }
         Ok(Saved { is_accepted, ttls, refusal })
     }
@@ -178,7 +181,7 @@ impl<S: Server> Lock<S> {
         let locked_at = self.token.number() / 1000;
         let expires_at = match ttl_argument(ttl) {
             0 => 0,
-            millis => self.server.time(&self.key).max(locked_at).saturating_add(millis),
+            millis => self.server.time(&self.key).saturating_add(millis),
         };
         Header::set_times(entry, locked_at, expires_at);
     }

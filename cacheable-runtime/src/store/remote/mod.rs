@@ -1,14 +1,13 @@
 //! The part of a store on another machine that runs in this process. It encodes and decodes entries, and joins the
 //! server's commands, which each touch one key, into the operations of the storage interface.
 //!
-//! A lock is a random token, in the entry's own key while that has no entry, and otherwise beside it. A tag is a random token
-//! too, which its entries carry in their headers.
+//! A lock is a random token. That of a plain first load is a *claim*, in the entry's own key. Any other is in a key beside it.
+//! A tag is a random token too, which its entries carry in their headers.
 
 mod lock;
 mod read;
 mod tags;
 
-use std::borrow::Cow;
 use std::time::Duration;
 
 use futures_util::future::Either;
@@ -18,7 +17,7 @@ pub(super) use self::read::{get, is_on_hold, remove_if_current};
 pub(super) use self::tags::{extend_tags, parse_token, take_tokens};
 use super::held_locks::HeldLocks;
 use super::token::Token;
-use super::types::{LockAttempt, LockRequest, Part, Reply, TagReading, Writer};
+use super::types::{LockAttempt, LockRequest, Part, Reply, StoreError, TagReading, Writer};
 use crate::base::CoarseInstant;
 use crate::function::Ttls;
 use crate::key::Key;
@@ -29,8 +28,6 @@ pub(super) type Grant = LockAttempt<Granted, Vec<u8>>;
 
 pub(crate) struct Granted {
     pub token: Token,
-    /// Where it is.
-    pub part: Part,
     pub is_on_hold: bool,
 }
 
@@ -38,7 +35,7 @@ pub(crate) struct Granted {
 pub(crate) struct Claim {
     /// What the key had, and still has.
     pub occupant: Option<Vec<u8>>,
-    /// Just after that, there was neither a hold nor a lock beside the key.
+    /// Just after that, the key had no hold, no lock beside it and no backup.
     pub is_clear: bool,
 }
 
@@ -52,7 +49,7 @@ pub(crate) trait Server: Send + Sync + 'static {
     /// Puts the token in the entry's key if that is empty. `None` if the server has no such command.
     fn claim(&self, key: &Key, token: Token, expected_bytes: usize) -> Option<impl Reply<Claim> + use<Self>>;
 
-    /// Grants a token with the name of `offered`, and first undoes a claim of that name.
+    /// Grants a lock beside the key, with the name of `offered`. It first undoes a claim of that name.
     fn lock(
         &self,
         key: &Key,
@@ -76,15 +73,9 @@ pub(crate) trait Server: Send + Sync + 'static {
     /// Frees a lock with this token's name. If this fails, the lease ends the lock.
     fn release(&self, key: &Key, part: Part, token: Token, cooldown: Duration) -> impl Reply<()> + use<Self>;
 
-    /// Reads a tag, and makes it last at least `ttl`. `parts` are the token's and the hold's. Only if it `creates` does a
-    /// missing tag get a token, and is the hold looked at.
-    fn tag<'a>(
-        &'a self,
-        subject: Cow<'a, Key>,
-        parts: (Part, Part),
-        ttl: Duration,
-        creates: bool,
-    ) -> impl Reply<TagReading> + 'a;
+    /// Reads a tag, and makes it last at least `ttl`. Only if it `creates` does a missing tag get a token, and is its
+    /// hold looked at.
+    fn tag<'a>(&'a self, tag: &'a Key, ttl: Duration, creates: bool) -> impl Reply<TagReading> + 'a;
 
     /// Removes the entry if it has this write id.
     fn discard(&self, key: &Key, write_id: u64) -> impl Reply<bool>;
@@ -104,7 +95,8 @@ pub(crate) trait Server: Send + Sync + 'static {
     fn held_locks(&self) -> &HeldLocks;
 }
 
-/// Sends the script if there are no `plain` commands, or once they have answered `None`.
+/// Sends the script if there are no `plain` commands, or once they have answered `None`. A full server refuses them even
+/// where they would only read.
 pub(super) fn or_script<T: Send, Script: Reply<T>>(
     plain: Option<impl Reply<Option<T>>>,
     script: impl FnOnce() -> Script + Send,
@@ -112,8 +104,10 @@ pub(super) fn or_script<T: Send, Script: Reply<T>>(
     // Boxed to keep the future of a plain load small.
     let Some(plain) = plain else { return Either::Left(Box::pin(script())) };
     Either::Right(async {
-        if let Some(answer) = plain.await? {
-            return Ok(answer);
+        match plain.await {
+            Ok(None) | Err(StoreError::Refused(_)) => {}
+            Ok(Some(answer)) => return Ok(answer),
+            Err(error) => return Err(error),
         }
         Box::pin(script()).await
     })

@@ -12,12 +12,12 @@ use crate::entry::EntrySpec;
 use crate::format::{DependencyList, Format, Header, TagTokens};
 use crate::key::Key;
 use crate::redis_client::{Fetched, Read, together};
-use crate::store::token::is_lock;
+use crate::store::token::is_claim;
 use crate::store::types::{EntryId, Flaw, Found, Part, Reply, Seen, StoreResult};
 
 pub(crate) async fn get(server: &impl Server, spec: &EntrySpec, part: Part) -> StoreResult<Option<Seen>> {
     let Read { value, tags } = read(server, &spec.key, part, &spec.tags, spec.size.bytes()).await?;
-    let Some(fetched) = value.filter(|fetched| !is_lock(fetched.bytes())) else { return Ok(None) };
+    let Some(fetched) = value.filter(|fetched| !is_claim(fetched.bytes())) else { return Ok(None) };
     if Header::has_dependencies_in(fetched.bytes()) {
         // Boxed to keep the future of a plain hit small.
         let seen = Box::pin(decode_with_dependencies(server, spec, fetched, tokens_of(&tags), server.is_sharded()));

@@ -1,5 +1,6 @@
 //! Taking the tokens of tags, and making them last.
 
+use std::pin::Pin;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -7,7 +8,7 @@ use futures_util::FutureExt;
 use super::Server;
 use crate::function::Policy;
 use crate::key::{Key, is_row_tag};
-use crate::store::types::{Part, Reply, StoreError, StoreResult, TagReading, TagState};
+use crate::store::types::{Reply, StoreError, StoreResult, TagReading, TagState};
 
 /// For entries that never expire. Nobody removes a row's tag once the follower has replaced its token.
 const LONGEST_ROW_TAG: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -34,16 +35,17 @@ fn ask<'a, S: Server>(
     ttl: Duration,
     creates: bool,
 ) -> impl Reply<TagState> + use<'a, S> {
-    let answers = tags.map(Key::split_hidden).map(|(hidden, subject)| {
-        let ttl = if ttl >= Policy::NEVER && is_row_tag(&subject) { LONGEST_ROW_TAG } else { ttl };
-        server.tag(subject, Part::of_tag(hidden), ttl, creates)
+    let answers = tags.map(|tag| {
+        let ttl = if ttl >= Policy::NEVER && is_row_tag(&tag.split_hidden().1) { LONGEST_ROW_TAG } else { ttl };
+        // Boxed to keep the future of a load without tags small.
+        Box::pin(server.tag(tag, ttl, creates))
     });
     state_in(answers.collect())
 }
 
-async fn state_in(answers: Vec<impl Future<Output = StoreResult<TagReading>>>) -> StoreResult<TagState> {
+async fn state_in(mut answers: Vec<Pin<Box<impl Reply<TagReading>>>>) -> StoreResult<TagState> {
     let mut state = TagState::default();
-    for answer in answers {
+    for answer in &mut answers {
         let TagReading { token, is_on_hold } = answer.await?;
         state.is_on_hold |= is_on_hold;
         state.tokens.push(token);

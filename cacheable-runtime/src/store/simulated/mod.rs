@@ -7,7 +7,6 @@ mod process;
 mod register;
 mod server;
 
-use std::borrow::Cow;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -328,8 +327,9 @@ impl Server for Simulated {
         }
         let lease = self.held_locks.lease;
         let occupant = self.call_reading(key, move |server, key| server.claim(key, token, lease));
-        let is_clear =
-            self.call_reading(key, |server, key| server.get(key, Part::Hold).or(server.get(key, Part::Lock)).is_none());
+        let is_clear = self.call_reading(key, |server, key| {
+            [Part::Hold, Part::Lock, Part::Backup].iter().all(|&part| server.get(key, part).is_none())
+        });
         Some(async { Ok(Claim { occupant: occupant.await?, is_clear: is_clear.await? }) })
     }
 
@@ -366,14 +366,9 @@ impl Server for Simulated {
         self.call(key, move |server, key| server.release(key, part, token, cooldown))
     }
 
-    fn tag<'a>(
-        &'a self,
-        subject: Cow<'a, Key>,
-        parts: (Part, Part),
-        ttl: Duration,
-        creates: bool,
-    ) -> impl Reply<TagReading> + 'a {
-        self.call_reading(&subject, move |server, subject| server.tag(subject, parts, ttl, creates))
+    fn tag<'a>(&'a self, tag: &'a Key, ttl: Duration, creates: bool) -> impl Reply<TagReading> + 'a {
+        let (hidden, subject) = tag.split_hidden();
+        self.call_reading(&subject, move |server, subject| server.tag(subject, Part::of_tag(hidden), ttl, creates))
     }
 
     async fn discard(&self, key: &Key, write_id: u64) -> StoreResult<bool> {

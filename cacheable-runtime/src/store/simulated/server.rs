@@ -13,8 +13,10 @@ use crate::key::Key;
 use crate::store::marks;
 use crate::store::memory::{MemoryMap, MemoryRecord};
 use crate::store::remote::{Grant, Granted, parse_token};
-use crate::store::token::{COOLING_DOWN, IS_AWAITED, Token, is_lock};
+use crate::store::token::{IS_AWAITED, Token, is_claim};
 use crate::store::types::{LockAttempt, Part, Removal, TagReading, TtlChange, Writer};
+
+const COOLING_DOWN: &[u8] = b"resting";
 
 #[derive(Clone)]
 pub(super) enum Message {
@@ -123,18 +125,20 @@ impl SimulatedServer {
     }
 
     pub fn lock(&mut self, key: &Key, offered: Token, rejected: Option<&[u8]>, flags: &str, lease: Duration) -> Grant {
-        if self.holds(key, Part::Value, offered.name()) {
-            self.unlink(key, &[Part::Value]);
-        }
-        let entry = self.get(key, Part::Value).filter(|bytes| !is_lock(bytes));
-        if let Some(entry) = entry.filter(|entry| flags.contains('l') && entry.get(..FIXED_BYTES) != rejected) {
-            return LockAttempt::Found(entry.clone());
-        }
-        let part = if entry.is_some() { Part::Lock } else { Part::Value };
-        self.obstacle(key, Part::Lock, flags).or_else(|| self.obstacle(key, part, flags)).unwrap_or_else(|| {
-            self.unlink(key, &[Part::Lock]);
-            self.grant(key, part, offered, lease)
-        })
+        let obstacle = match self.get(key, Part::Value).cloned() {
+            Some(claim) if is_claim(&claim) && (flags.contains('s') || claim.starts_with(offered.name())) => {
+                self.unlink(key, &[Part::Value]);
+                self.messages.extend(claim.ends_with(&[IS_AWAITED]).then(|| Message::Unlocked(key.clone())));
+                None
+            }
+            Some(claim) if is_claim(&claim) => self.obstacle(key, Part::Value, flags),
+            entry => entry
+                .filter(|entry| flags.contains('l') && entry.get(..FIXED_BYTES) != rejected)
+                .map(LockAttempt::Found),
+        };
+        obstacle
+            .or_else(|| self.obstacle(key, Part::Lock, flags))
+            .unwrap_or_else(|| self.grant(key, Part::Lock, offered, lease))
     }
 
     pub fn lease(&mut self, key: &Key, offered: Token, flags: &str, lease: Duration) -> Grant {
@@ -146,11 +150,7 @@ impl SimulatedServer {
         self.last_granted = (self.last_granted + 1).max(self.now * 1000);
         let token = offered.with_number(self.last_granted);
         self.set(key, part, token.bytes().to_vec(), lease);
-        LockAttempt::Granted(Granted {
-            token,
-            part,
-            is_on_hold: part != Part::Lease && self.get(key, Part::Hold).is_some(),
-        })
+        LockAttempt::Granted(Granted { token, is_on_hold: part != Part::Lease && self.get(key, Part::Hold).is_some() })
     }
 
     pub fn renew(&mut self, key: &Key, part: Part, token: Token, lease: Duration) -> bool {
@@ -178,7 +178,7 @@ impl SimulatedServer {
         }
         self.unlink(key, &[Part::Value, Part::Backup, part]);
         if !matches!(writer, Writer::Load { .. }) {
-            self.unlink(key, &[Part::Lock, Part::Used, Part::Tenants]);
+            self.unlink(key, &[Part::Used, Part::Tenants]);
         }
         if let Some((bytes, mut ttls)) = entry.filter(|_| holds_lock)
             && let Some((header, payload)) = Header::decode(&bytes)

@@ -1,5 +1,5 @@
 -- Stores a value if its token still holds the lock, and frees the lock. The keys are the entry, its backup, the place of its
--- lock, and any others that go with the old entry. The value comes in two parts, without the header's times.
+-- lock, and any tags that go with the old entry. The value comes in two parts, without the header's times.
 local locks, answers, removed = read(3, 3), {}, {}
 -- For each entry, the last call that has freed its lock. Only that call's value would survive.
 local freed_by = {}
