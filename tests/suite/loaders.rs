@@ -104,6 +104,6 @@ async fn an_abandoned_reload_is_found_behind_many_others(stage: Stage) {
     server.run::<()>("XREADGROUP GROUP loaders worker STREAMS t:#queue:{users} >");
     server.run::<()>("XCLAIM t:#queue:{users} loaders worker 0 50-0 IDLE 600000");
     app.loader(async |app, id| queued(&app, id).await).concurrency(1).serve_queue();
-    until("a reload has run", async || !stage.keys("t:{*}").is_empty()).await;
+    until("a reload has run", async || stage.has_entry("user:50")).await;
     assert_eq!(stage.keys("t:{*}"), ["t:{user:50}"]);
 }

@@ -135,7 +135,7 @@ async fn a_process_that_only_evicts_takes_no_turn(stage: Stage) {
         app.loader(async |app, id| find(&app, id).await).reload_every(60 * MINUTE, async || [1]);
         find(app, 2).await.unwrap();
     }
-    until("the round has run", async || stage.keys("t:{user:1}").len() == 1).await;
+    until("the round has run", async || stage.has_entry("user:1")).await;
 }
 
 async fn a_setting_turns_one_function_off(stage: Stage) {

@@ -132,7 +132,8 @@ async fn a_schedule_runs_once_an_interval_also_after_a_kill(stage: Stage) {
     const INTERVAL: Duration = Duration::from_millis(400);
     let (mut fleet, started) = (Fleet::start(&stage, 3, LEASE), Instant::now());
     fleet.all::<()>(|_| Order::Schedule(INTERVAL));
-    wait_for("the first round", || stage.keys("t:{scheduled:1}").pop());
+    let is_stored = || stage.has_entry("scheduled:1").then_some(());
+    wait_for("the first round", is_stored);
     while let Some(_killed) = {
         let (version, loads) = (fleet.database.commit(1), fleet.loads());
         wait_for("three rounds", || {
@@ -144,7 +145,7 @@ async fn a_schedule_runs_once_an_interval_also_after_a_kill(stage: Stage) {
         (fleet.workers.len() > 1).then(|| fleet.workers.remove(0))
     } {}
     stage.flush();
-    wait_for("the dropped key to be restored", || stage.keys("t:{scheduled:1}").pop());
+    wait_for("the dropped key to be restored", is_stored);
 }
 
 async fn a_refresh_point_is_one_load_also_after_a_kill(stage: Stage) {

@@ -139,6 +139,11 @@ impl Stage {
         self.topology.servers.iter().for_each(|server| server.run("FLUSHALL"));
     }
 
+    /// The key of an entry also exists while a load has claimed it, but a claim is shorter than any entry.
+    pub fn has_entry(&self, key: &str) -> bool {
+        self.redis::<usize>(&format!("STRLEN t:{{{key}}}")) > 33
+    }
+
     /// Makes an entry older by `time`. In memory, that ages all entries.
     pub fn age(&self, app: &App, key: &str, time: Duration) {
         if self.is_in_memory() {

@@ -153,7 +153,9 @@ impl ReadSet {
         if tags.is_empty() && followed.is_empty() {
             return rest;
         }
-        Inputs { dependencies: Some(Arc::new(Dependencies { tags, followed, cells: cells.into() })), ..rest }
+        // Such a value is not kept, and each id of a batch would copy the cells.
+        let cells = if rest.gap >= Some(Gap::TooMany) { Default::default() } else { cells.into() };
+        Inputs { dependencies: Some(Arc::new(Dependencies { tags, followed, cells })), ..rest }
     }
 }
 

@@ -42,7 +42,7 @@ pub(super) fn send(node: &Arc<Node>, request: Request) {
     let mut unsent = Some(request);
     let _ = HELD_BACK.try_with(|held| {
         let HeldBack { is_open: true, requests } = &mut *held.borrow_mut() else { return };
-        if requests.iter().rev().any(|(known, _)| Arc::ptr_eq(known, node)) || node.is_up() {
+        if requests.iter().rev().take(KEPT_REQUESTS).any(|(known, _)| Arc::ptr_eq(known, node)) || node.is_up() {
             requests.extend(unsent.take().map(|request| (Arc::clone(node), request)));
         }
     });

@@ -56,6 +56,7 @@ async fn without_redis_it_returns_at_once_and_the_write_is_seen(mut stage: Stage
         blog.cache.caught_up().await.is_err_and(|error| error.to_string().contains("Redis is down"))
     })
     .await;
+    until("its follower has stopped evicting", async || !blog.cache.stats().is_follower).await;
     blog.unrelated().await;
     blog.assert_sees_each_write_at_once().await;
     assert!(blog.is_hit(blog.unrelated()).await);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, TryFutureExt};
 use smallvec::SmallVec;
+use tokio::time::Instant;
 
 use super::read::{decode, decode_with_dependencies};
 use super::tags::{extend_tags, take_tokens};
@@ -71,6 +72,7 @@ fn lock_key<'a, S: Server>(
         key: key.clone(),
         parts: claim.as_ref().map(|_| Part::Value).into_iter().chain([request.part()]).collect(),
         token: offered,
+        asked_at: Instant::now(),
         tag_tokens: TagTokens::new(),
         is_on_hold: false,
         certainty: schedule.certainty.clone(),
@@ -126,6 +128,7 @@ pub(crate) struct Lock<S: Server> {
     /// Where it is, or may be until the server has answered. Empty once there is nothing to free.
     parts: SmallVec<[Part; 2]>,
     token: Token,
+    asked_at: Instant,
     /// As they were when the lock was granted.
     tag_tokens: TagTokens,
     pub is_on_hold: bool,
@@ -181,7 +184,7 @@ impl<S: Server> Lock<S> {
         let locked_at = self.token.number() / 1000;
         let expires_at = match ttl_argument(ttl) {
             0 => 0,
-            millis => self.server.time(&self.key).saturating_add(millis),
+            millis => (locked_at + self.asked_at.elapsed().as_millis() as u64).saturating_add(millis),
         };
         Header::set_times(entry, locked_at, expires_at);
     }

@@ -131,7 +131,9 @@ impl SimulatedServer {
                 self.messages.extend(claim.ends_with(&[IS_AWAITED]).then(|| Message::Unlocked(key.clone())));
                 None
             }
-            Some(claim) if is_claim(&claim) => self.obstacle(key, Part::Value, flags),
+            Some(claim) if is_claim(&claim) => {
+                self.obstacle(key, Part::Lock, flags).or_else(|| self.obstacle(key, Part::Value, flags))
+            }
             entry => entry
                 .filter(|entry| flags.contains('l') && entry.get(..FIXED_BYTES) != rejected)
                 .map(LockAttempt::Found),

@@ -15,7 +15,8 @@ for call = 1, CALLS do
       announce('w', entry)
     end
   elseif is_claim then
-    answers[call] = obstacle(entry, flags)
+    -- A claim that has met a lock is about to be undone.
+    answers[call] = obstacle(lock, flags) or obstacle(entry, flags)
   elseif value and flags:find('l') and value:sub(1, HEADER) ~= rejected then
     answers[call] = {'found', value}
   end
