@@ -101,7 +101,8 @@ pub async fn run(Arguments { fault, seconds, keys }: Arguments) -> Result<ExitCo
     let returned = Instant::now();
     until("Redis holds a new entry", async || {
         let _ = find(u64::MAX).await;
-        server.run(&format!("EXISTS cache:{{row:{}}}", u64::MAX))
+        // A claim is shorter than any entry.
+        server.run::<usize>(&format!("STRLEN cache:{{row:{}}}", u64::MAX)) > 33
     })
     .await;
     println!("caching resumed {:.0?} after Redis returned", returned.elapsed());
