@@ -15,7 +15,10 @@ fn files_under(path: &Path) -> Vec<PathBuf> {
 #[test]
 fn imports_point_down_and_only_lib_rs_is_loose() {
     let root = fs::read_to_string(Path::new(SOURCE).join("lib.rs")).unwrap();
-    let layers: Vec<&str> = root.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')).collect();
+    let layers: Vec<&str> = root
+        .lines()
+        .filter_map(|line| line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';'))
+        .collect();
     let mut faults = Vec::new();
     for file in
         files_under(Path::new(SOURCE)).iter().filter(|file| file.extension().is_some_and(|ending| ending == "rs"))

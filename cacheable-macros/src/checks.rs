@@ -23,6 +23,7 @@ pub(crate) fn check(attribute: Attribute, options: &Options, function: &Function
         placeholder_name(attribute, options, function, placeholder)?;
     }
     result_tags(options, function)?;
+    derived_reads(attribute, options)?;
     implied_arguments(options)?;
     condition(options, function)?;
     lifetimes(options)?;
@@ -144,6 +145,17 @@ fn result_tags(options: &Options, function: &Function) -> Result<()> {
     }
     let message = "this takes values from the result, so its lists and a batch's id must come from there too";
     misfit.map_or(Ok(()), |span| Err(Error::new(span, message)))
+}
+
+fn derived_reads(attribute: Attribute, options: &Options) -> Result<()> {
+    match (options.auto, &options.trusts) {
+        (Some(span), _) if attribute == Attribute::Batch => Err(Error::new(
+            span,
+            "a batch's one statement would give each entry the rows of every id: name them, like `users(id = id)`",
+        )),
+        (None, Some((span, _))) => Err(Error::new(*span, "`trusts` is for `reads = auto`")),
+        _ => Ok(()),
+    }
 }
 
 fn borrowed_argument(expression: &syn::Expr, function: &Function) -> Option<Ident> {

@@ -63,7 +63,8 @@ const TABLE: &[(&str, &[Attribute], ParseValue)] = &[
     ("wait",          READING,       time),
     ("refresh_ahead", READING,       time),
     ("hot_ttl",       READING,       time),
-    ("reads",         READING,       |o, _, i| reads::list(i).map(|v| o.reads = v)),
+    ("reads",         READING,       |o, _, i| reads::list(i).map(|v| (o.reads, o.auto) = v)),
+    ("trusts",        &[Cacheable],  |o, n, i| reads::trusted(i).map(|v| o.trusts = Some((n.span(), v)))),
     ("outage_ttl",    READING,       time),
     ("fallback_if",   READING,       |o, _, i| code(i).map(|v| o.fallback_if = Some(v))),
     ("max_loads",     READING,       max_loads),
@@ -82,6 +83,9 @@ pub(crate) struct Options {
     pub keys: Vec<Template>,
     pub tags: Vec<Template>,
     pub reads: Vec<Read>,
+    /// Where `reads` says `auto`.
+    pub auto: Option<Span>,
+    pub trusts: Option<(Span, Vec<String>)>,
     pub condition: Option<Expr>,
     pub cache: Option<Expr>,
     pub is_shared: bool,
@@ -170,6 +174,10 @@ impl Options {
 
     pub fn setting(&self, name: &str) -> Option<&(Ident, Setting)> {
         self.policy.iter().find(|(option, _)| option == name)
+    }
+
+    pub fn has_reads(&self) -> bool {
+        !self.reads.is_empty() || self.auto.is_some()
     }
 
     /// Whether the body can run in a task of its own.

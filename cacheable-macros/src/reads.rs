@@ -1,4 +1,4 @@
-//! The items of `reads`, such as `users[name](id = id)`, `shop.posts(author_id in ids)` or `countries`.
+//! The items of `reads`, such as `users[name](id = id)`, `shop.posts(author_id in ids)`, `countries` or `auto`.
 
 use proc_macro2::Span;
 use syn::ext::IdentExt;
@@ -25,18 +25,46 @@ pub(crate) struct Condition {
     pub value: Expr,
 }
 
-pub(crate) fn list(input: ParseStream) -> Result<Vec<Read>> {
+/// The items that name a table, and where the list says `auto`.
+pub(crate) fn list(input: ParseStream) -> Result<(Vec<Read>, Option<Span>)> {
+    let mut auto = None;
+    let mut reads = Vec::new();
+    for item in one_or_list(input, item, "name what the function reads, like `[users(id = id)]`, or write `auto`")? {
+        match item {
+            Item::Auto(span) => auto = Some(span),
+            Item::Table(read) => reads.push(read),
+        }
+    }
+    Ok((reads, auto))
+}
+
+/// The names in `trusts`.
+pub(crate) fn trusted(input: ParseStream) -> Result<Vec<String>> {
+    one_or_list(input, name, "name the SQL functions to trust, like `[now]`, or `[waits]`")
+}
+
+enum Item {
+    Auto(Span),
+    Table(Read),
+}
+
+fn item(input: ParseStream) -> Result<Item> {
+    let ahead = input.fork();
+    if ahead.parse::<Token![auto]>().is_ok() && (ahead.is_empty() || ahead.peek(Token![,])) {
+        return Ok(Item::Auto(input.parse::<Token![auto]>()?.span));
+    }
+    input.parse().map(Item::Table)
+}
+
+fn one_or_list<T>(input: ParseStream, parse: fn(ParseStream) -> Result<T>, if_empty: &str) -> Result<Vec<T>> {
     input.parse::<Token![=]>()?;
     if !input.peek(token::Bracket) {
-        return Ok(vec![input.parse()?]);
+        return Ok(vec![parse(input)?]);
     }
     let inside;
     let brackets = syn::bracketed!(inside in input);
-    let reads: Vec<Read> = Punctuated::<Read, Token![,]>::parse_terminated(&inside)?.into_iter().collect();
-    if reads.is_empty() {
-        return Err(Error::new(brackets.span.join(), "name what the function reads, like `[users(id = id)]`"));
-    }
-    Ok(reads)
+    let items: Vec<T> = Punctuated::<T, Token![,]>::parse_terminated_with(&inside, parse)?.into_iter().collect();
+    if items.is_empty() { Err(Error::new(brackets.span.join(), if_empty)) } else { Ok(items) }
 }
 
 /// As in SQL, a name is lower case unless it is in quotes.

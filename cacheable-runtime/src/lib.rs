@@ -39,7 +39,7 @@
 //! | `compression` | `Builder::compress_above`, with LZ4 |
 //! | `encryption` | `Builder::encryption_keys`, with XChaCha20-Poly1305 |
 //! | `metrics` | counters and latencies through the `metrics` crate |
-//! | `postgres` | `Builder::follow`, which evicts for `reads`; it includes `tls` and `uuid` |
+//! | `postgres` | `Builder::follow`, which evicts for `reads`, and the module `driver`, for `reads = auto`; it includes `tls` and `uuid` |
 //! | `uuid` | a `Uuid` as a value in `reads` |
 //! | `tower` | `NamespaceLayer`, which scopes each request to its tenant, and `GuardLayer`, which enforces the block and allow lists |
 //! | `sqlx`, `diesel-async` | hits for a function that takes the driver's connection, which is asked whether it is in a transaction |
@@ -50,6 +50,12 @@
 
 // What users call.
 mod api;
+// What a database's driver calls.
+#[cfg(feature = "postgres")]
+pub mod driver;
+// What a statement reads.
+#[cfg(feature = "postgres")]
+mod analysis;
 // What generated code calls.
 mod macro_support;
 // One read or write, from start to end.
@@ -174,11 +180,12 @@ pub use crate::api::loader::{Loader, Progress, WarmUp};
 pub use crate::api::namespace_layer::{NamespaceLayer, Namespaced, NamespacedBody};
 pub use crate::api::{Builder, Callers, EntryHandle, FilterHandle, LockGuard, Settings, deferred, deferred_with_hits};
 #[cfg(feature = "postgres")]
-pub use crate::api::{check_all_reads, check_reads, with_following_cache};
+pub use crate::api::{check_all_reads, check_reads, explain_reads, with_following_cache};
 pub use crate::base::error::{Error, ErrorKind, Overloaded};
 pub use crate::config::Mode;
 pub use crate::control::callers::{Caller, Listing};
 pub use crate::filter::Filter;
+pub use crate::follow::status::DependencyCounts;
 pub use crate::function::overrides::Overrides;
 pub use crate::function::policy::Policy;
 pub use crate::key::Key;

@@ -89,9 +89,10 @@ impl Expansion<'_> {
     fn site(&self) -> TokenStream {
         let private = self.private(Span::call_site());
         let max_loads = self.options.max_loads.map(|limit| quote!(.max_loads(#limit)));
-        let site =
-            hygienic!(static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads;);
-        if self.options.reads.is_empty() {
+        let trusts = self.options.trusts.iter().flat_map(|(_, names)| names);
+        let derives = self.options.auto.map(|_| quote!(.derives(&[#(#trusts),*])));
+        let site = hygienic!(static SITE: #private::Site = #private::Site::new(|| #private::name_of(|| ())) #max_loads #derives;);
+        if !self.options.has_reads() {
             return hygienic!(let __site = { #site &SITE };);
         }
         let declaration = self.declaration();
@@ -120,7 +121,8 @@ impl Expansion<'_> {
             }
         });
         let instance = (!self.options.ignores("Self")).then(|| quote!(.instance(|| #private::instance_of(|| ()))));
-        let result_tags = self.has_result_tags().then(|| quote!(.with_result_tags()));
+        let has_late_tags = self.has_result_tags() || self.options.auto.is_some();
+        let result_tags = has_late_tags.then(|| quote!(.with_result_tags()));
         hygienic! {
             #site
             let __policy = &const { #base #(#settings)* #instance #result_tags };
@@ -139,7 +141,7 @@ impl Expansion<'_> {
 
     /// Which cache the call uses, if any.
     fn target(&self) -> TokenStream {
-        if !self.options.reads.is_empty() {
+        if self.options.has_reads() {
             return hygienic!(__target);
         }
         let (cache, modifiers) = (self.cache(), self.target_modifiers());

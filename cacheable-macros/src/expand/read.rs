@@ -55,7 +55,7 @@ impl Expansion<'_> {
                 }
             }
         };
-        let Some((head, last)) = template.head().filter(|_| self.may_hit_by_number() && self.options.reads.is_empty())
+        let Some((head, last)) = template.head().filter(|_| self.may_hit_by_number() && !self.options.has_reads())
         else {
             let begin = begin(reader);
             return hygienic!({ #begin });
@@ -75,7 +75,7 @@ impl Expansion<'_> {
     fn hit_by_tokens(&self) -> TokenStream {
         let template = &self.options.keys[0];
         let mut placeholders = self.options.tags.iter().chain([template]).flat_map(Template::placeholders);
-        if self.options.reads.is_empty() || !self.key_decides_rows() || placeholders.any(|one| one.has_call) {
+        if !self.options.has_reads() || !self.key_decides_rows() || placeholders.any(|one| one.has_call) {
             return TokenStream::new();
         }
         let (private, tags) = (self.private(Span::call_site()), self.declared_tags());
@@ -191,7 +191,7 @@ impl Expansion<'_> {
             let (name, argument) = named.as_ref().map(|named| (&named.name, self.keys.argument(named)))?;
             Some(quote_spanned!(at(name.span())=> .#method(#name, &#argument)))
         });
-        let followed = (!self.options.reads.is_empty()).then(|| hygienic!(.followed(__reads.tokens())));
+        let followed = (self.options.has_reads()).then(|| hygienic!(.followed(__reads.tokens())));
         calls.chain(followed).collect()
     }
 

@@ -15,7 +15,7 @@ use crate::tokens;
 impl Expansion<'_> {
     /// Binds `__target` and `__reads`, and `__policy` anew. `first` comes as soon as there is a target.
     pub(super) fn follow(&self, first: &TokenStream) -> TokenStream {
-        if self.options.reads.is_empty() {
+        if !self.options.has_reads() {
             return TokenStream::new();
         }
         let (private, cache) = (self.private(Span::call_site()), self.cache());
@@ -135,7 +135,7 @@ impl Expansion<'_> {
 
     /// Adds to an array of tags those of the rows that the arguments name.
     pub(super) fn with_row_tags(&self, declared: TokenStream) -> TokenStream {
-        if self.options.reads.is_empty() {
+        if !self.options.has_reads() {
             return declared;
         }
         let reads = self.options.reads.iter().enumerate().filter(|(_, read)| !self.is_from_result(read));

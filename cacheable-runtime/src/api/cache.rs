@@ -251,7 +251,7 @@ impl Cache {
     /// At once while Redis, the database or the follower is down. Also if the follower has not got there within `max_lag`
     /// and a second. Only other processes can then return older values, so a service can ignore the error.
     pub async fn caught_up(&self) -> Result<(), Error> {
-        self.inner.following.caught_up().await
+        self.inner.following.caught_up(None).await
     }
 }
 

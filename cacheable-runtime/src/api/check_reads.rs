@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::base::{Error, ErrorKind};
@@ -50,12 +51,16 @@ pub async fn check_all_reads(url: &str) -> Result<(), Error> {
 /// identity. It waits for a free replication slot, and gives that back before it returns, so the database can be dropped.
 ///
 /// # Panics
-/// If the database cannot be followed, or if the test has called a function whose `reads` cannot be.
+/// If the database cannot be followed, or if the test has called a function whose `reads` cannot be followed
+/// or derived.
 pub async fn with_following_cache<T>(url: &str, test: impl AsyncFnOnce(Cache) -> T) -> T {
     let cache =
         following_cache(url).await.unwrap_or_else(|error| panic!("the test's database cannot be followed: {error}"));
     let output = cache.scope(Box::pin(test(cache.clone()))).await;
-    let unfollowed = cache.inner.following.all_unfollowed();
+    let mut unfollowed = cache.inner.following.all_unfollowed();
+    for function in cache.inner.functions.iter() {
+        unfollowed.extend(function.deriving.reasons().iter().map(|reason| format!("{}: {reason}", function.name)));
+    }
     let _ = cache.shutdown().await;
     assert!(unfollowed.is_empty(), "these ran uncached:\n{}", unfollowed.join("\n"));
     output
@@ -110,4 +115,28 @@ pub async fn check_reads<F: Future>(url: &str, call: F) -> Result<F::Output, Err
         },
         mistake = watch(url, &check) => Err(Error::new(ErrorKind::Reads, mistake?)),
     }
+}
+
+/// Runs a call uncached, and prints what `reads = auto` derives from each of its statements, and why. Gives the call's output
+/// and that text. It needs no cache and no follower, so it does not say whether a table is published.
+///
+/// ```no_run
+/// # async fn article(slug: &str) {}
+/// # async fn test() {
+/// let (_, explanation) = cacheable_runtime::explain_reads(article("how-to")).await;
+/// assert!(!explanation.contains("is not cached"));
+/// # }
+/// ```
+pub async fn explain_reads<F: Future>(call: F) -> (F::Output, String) {
+    let check = Arc::new(ReadsCheck { explanation: Some(Mutex::default()), ..ReadsCheck::default() });
+    let _ = check.is_ready.set(());
+    let cache = Some(Cache::current().unwrap_or_else(Cache::isolated));
+    let output =
+        Context { cache, reads_check: Some(Arc::clone(&check)), ..Context::current() }.around(Box::pin(call)).await;
+    let mut explanation = check.explanation.as_ref().map(|text| text.lock().clone()).unwrap_or_default();
+    if explanation.is_empty() {
+        explanation += "no function with `reads = auto` was called outside a transaction\n";
+    }
+    print!("{explanation}");
+    (output, explanation)
 }

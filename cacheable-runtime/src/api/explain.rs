@@ -7,6 +7,7 @@ use crate::follow::{Dependency, Reading};
 use crate::format::{DependencyList, Envelope, Format, Header};
 use crate::key::{HiddenTag, Key, tokens_in};
 use crate::state::Cache;
+use crate::state::derivation::FUNCTION_TAG;
 use crate::store::RecordPart;
 use crate::store::redis::Redis;
 
@@ -19,8 +20,8 @@ pub struct Input {
     pub is_evicted: bool,
 }
 
-/// The follower's tokens, each with the readable name of its dependency.
-struct Followed(Vec<(u64, String)>);
+/// The follower's tokens, each with its dependency.
+struct Followed(Vec<(u64, Dependency)>);
 
 impl Followed {
     async fn read(cache: &Cache) -> Result<Self, Error> {
@@ -28,13 +29,17 @@ impl Followed {
         let answers = Reading::of(&copies).and_then(|reading| reading.answers).unwrap_or_default().by_name;
         let named =
             answers.iter().filter_map(|(name, answer)| Some((answer.state.token()?, Dependency::from_name(name)?)));
-        Ok(Self(named.map(|(token, dependency)| (token, dependency.to_string())).collect()))
+        Ok(Self(named.collect()))
     }
 
     fn rows(&self, token: u64, is_evicted: bool) -> Input {
         match self.0.iter().find(|(known, _)| *known == token) {
+            Some((_, table)) if table.columns.is_empty() => Input { name: format!("all rows of {table}"), is_evicted },
             Some((_, dependency)) => Input { name: format!("rows of {dependency}"), is_evicted },
-            None => Input { name: "rows of a table that was evicted as a whole".to_owned(), is_evicted: true },
+            None => Input {
+                name: "rows of a table that was evicted as a whole, or changed by DDL".to_owned(),
+                is_evicted: true,
+            },
         }
     }
 
@@ -43,6 +48,9 @@ impl Followed {
             (_, Some(&token)) => return self.rows(token, is_evicted),
             ((Some(HiddenTag::Used), key), _) => format!("the entry {key}"),
             ((Some(HiddenTag::Tenants), name), _) => format!("{name} in all namespaces"),
+            ((None, _), _) if let Some(function) = tag.as_str().strip_prefix(FUNCTION_TAG) => {
+                format!("all that was derived for {function}")
+            }
             ((None, tag), _) => format!("the tag {tag}"),
         };
         Input { name, is_evicted }

@@ -26,7 +26,7 @@ mod transaction;
 pub use self::builder::Builder;
 pub use self::callers::Callers;
 #[cfg(feature = "postgres")]
-pub use self::check_reads::{check_all_reads, check_reads, with_following_cache};
+pub use self::check_reads::{check_all_reads, check_reads, explain_reads, with_following_cache};
 pub use self::entry::EntryHandle;
 pub use self::filter::FilterHandle;
 pub use self::lock::LockGuard;

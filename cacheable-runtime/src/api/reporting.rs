@@ -26,6 +26,7 @@ pub(crate) fn stats(inner: &Components) -> Stats {
         stats.follow_lag = Some(progress.lag);
         stats.retained_wal_bytes = progress.retained_bytes;
     }
+    stats.dependencies = inner.following.counts.by_name();
     stats.is_follower = inner.following.is_leader.load(Ordering::Relaxed);
     (stats.local_entries, stats.local_bytes) = inner.local.size();
     stats
@@ -39,7 +40,10 @@ pub(crate) fn start_monitor(inner: &Arc<Components>) {
     }
     let process = crate::base::random::token();
     inner.tasks.repeat_at_home(inner, move |inner| {
-        let report = reporter.report(&inner.sampler, stats(&inner));
+        let mut stats = stats(&inner);
+        // `top` does not show them, and they can be many.
+        stats.dependencies.clear();
+        let report = reporter.report(&inner.sampler, stats);
         let process = process.clone();
         async move {
             block_floods(&inner, report.interval).await;

@@ -10,6 +10,8 @@ pub(crate) mod time;
 pub(crate) mod tls;
 pub(crate) mod trace;
 pub(crate) mod type_names;
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub(crate) mod wakes;
 #[cfg(test)]
 pub(crate) mod yield_point;
 

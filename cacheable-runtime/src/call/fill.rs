@@ -70,7 +70,7 @@ impl Fill {
     pub async fn complete_inputs(&self, filler: Filler<'_>, loaded: &mut Loaded) {
         loaded.inputs.shorten(self.short_ttl);
         if let Some(watch) = &self.watch {
-            let of_result = Box::pin(watch.inputs(filler, &loaded.result_tags)).await;
+            let of_result = Box::pin(watch.inputs(filler, &loaded.result_tags, &loaded.derived_tags)).await;
             loaded.inputs = loaded.inputs.and(&of_result.unwrap_or_else(|| Inputs::of_gap(Gap::Overtaken)));
         }
     }
@@ -101,12 +101,15 @@ impl Fill {
 
 impl EvictionWatch {
     /// `None` if the value must not be stored.
-    async fn inputs(&self, filler: Filler<'_>, given: &[Key]) -> Option<Inputs> {
-        let Some(names) = filler.spec.tags.added_by(filler.cache.own_namespace(), given) else {
+    async fn inputs(&self, filler: Filler<'_>, given: &[Key], derived: &[Key]) -> Option<Inputs> {
+        let Some(mut names) = filler.spec.tags.added_by(filler.cache.own_namespace(), given) else {
             let reason = "its result gives it over 255 tags, or one that cannot be written";
             filler.function.count_unstorable(&filler.spec.key, &reason);
             return None;
         };
+        let unknown: Vec<Key> =
+            derived.iter().filter(|tag| !names.contains(tag) && !filler.spec.tags.contains(tag)).cloned().collect();
+        names.extend(unknown);
         if names.is_empty() {
             return Some(Inputs::default());
         }
@@ -117,6 +120,8 @@ impl EvictionWatch {
         self.store.wait_for_invalidations(inner.config.redis_timeout).await.then_some(())?;
         let cells = inner.local.tags.capture_at(&names, self.mark, self.lag);
         if !(early_cells.are_alive() && cells.are_alive()) {
+            let was_evicted = |tag: &&Key| !inner.local.tags.log.are_untouched([*tag], self.mark, self.lag);
+            names.iter().find(was_evicted).into_iter().for_each(|tag| inner.following.count_refused_store(tag));
             return None;
         }
         let mut inputs = Inputs { short_ttl: state.is_on_hold.then_some(TTL_UNDER_HOLD), ..Inputs::default() };

@@ -144,6 +144,7 @@ impl<T, Ttl: Fn(&T) -> Duration, Unless: Fn(&T) -> bool> Rules<T, Ttl, Unless> {
         }
         Loaded {
             result_tags,
+            derived_tags: Vec::new(),
             value: value.map(copy).transpose(),
             comparison: self.comparison,
             ttl: self.ttl,

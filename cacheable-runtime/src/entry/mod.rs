@@ -80,6 +80,8 @@ pub(crate) struct Loaded {
     pub ttl_of_value: Option<Duration>,
     /// As the attribute gave them.
     pub result_tags: Vec<Key>,
+    /// From `reads = auto`. They are the same in every namespace.
+    pub derived_tags: Vec<Key>,
     pub is_excluded: bool,
     pub inputs: Inputs,
 }

@@ -5,6 +5,7 @@
 
 use std::fmt;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::SetOnce;
 
@@ -27,6 +28,8 @@ inventory::collect!(&'static Declaration);
 pub(crate) struct ReadsCheck {
     pub declared: SetOnce<(&'static Declaration, Vec<ValueType>)>,
     pub is_ready: SetOnce<()>,
+    /// Inside `explain_reads`: what has been derived so far.
+    pub explanation: Option<Mutex<String>>,
 }
 
 /// One item of `reads`, as generated code has it.
@@ -43,14 +46,14 @@ pub struct Read {
 }
 
 /// Exactly as the catalog spells it. Without a schema, it stands for that table in every schema.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: Option<String>,
     pub name: String,
 }
 
 /// Its JSON is its name in Redis.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Dependency {
     pub table: TableName,
     pub columns: Vec<(String, Kind)>,
@@ -59,9 +62,29 @@ pub struct Dependency {
     /// If there are any, an update counts only if it changes one of these or of `columns`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub selected: Vec<String>,
+    #[serde(default, skip_serializing_if = "Subject::is_rows")]
+    pub(crate) subject: Subject,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What a dependency follows. `reads = auto` needs the last two, since DDL can give a statement another meaning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Subject {
+    #[default]
+    Rows,
+    /// The definition of each table and view of that name, in every schema.
+    Definition,
+    /// All the users' functions, operators, casts and enums. It has no table.
+    Routines,
+}
+
+impl Subject {
+    pub fn is_rows(&self) -> bool {
+        *self == Self::Rows
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct FollowedFilter {
     pub name: String,
     pub is_bitmap: bool,
@@ -78,7 +101,7 @@ impl Read {
         selected.sort_unstable();
         selected.dedup();
         let columns = self.columns.iter().map(|&name| name.to_owned()).zip(kinds).collect();
-        Dependency { table: self.table_name(), columns, filter: None, selected }
+        Dependency { table: self.table_name(), columns, selected, ..Dependency::default() }
     }
 }
 
@@ -102,6 +125,11 @@ impl fmt::Display for TableName {
 
 impl fmt::Display for Dependency {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.subject {
+            Subject::Rows => {}
+            Subject::Definition => return write!(formatter, "the definition of {}", self.table),
+            Subject::Routines => return formatter.write_str("the database's functions, operators, casts and enums"),
+        }
         let columns: Vec<&str> = self.columns.iter().map(|(name, _)| name.as_str()).collect();
         self.table.fmt(formatter)?;
         if !self.selected.is_empty() {

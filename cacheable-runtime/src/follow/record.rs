@@ -34,6 +34,26 @@ pub(crate) struct Record {
     pub published: (u64, u64),
     /// Another database of the server has been in use.
     pub has_neighbours: bool,
+    pub servers: Servers,
+}
+
+/// Where queries can see the followed database, beside its primary.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Servers {
+    /// The primary and all its replicas share it. `None` if the server does not tell it.
+    pub cluster: Option<i64>,
+    /// The replicas that evictions wait for, each as the [`stamp`](Self::stamp) of its run.
+    pub replicas: Vec<u32>,
+}
+
+#[cfg(feature = "postgres")]
+impl Servers {
+    /// The head has no room for more.
+    pub const MAX_REPLICAS: usize = 32;
+
+    pub fn stamp(run: &str) -> u32 {
+        xxhash_rust::xxh3::xxh3_64(run.as_bytes()) as u32
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

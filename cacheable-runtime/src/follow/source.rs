@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use super::dependency::{Dependency, TableName};
 use super::leader::{Batch, DependencyId, Feed, FollowError, FollowResult};
+use super::record::Servers;
 use super::status::Barrier;
 
 pub trait Reply<T>: Future<Output = FollowResult<T>> + Send {}
@@ -69,6 +70,8 @@ pub struct SourceStatus {
     pub retained_bytes: u64,
     /// Another database of the server is in use.
     pub has_neighbours: bool,
+    /// It is complete once the stream is open.
+    pub servers: Servers,
 }
 
 pub struct Look {

@@ -1,5 +1,7 @@
 //! What is known of one annotated function: its options, its return type and its counters.
 
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub(crate) mod deriving;
 pub(crate) mod instance;
 pub(crate) mod miss_streak;
 pub(crate) mod overrides;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use thread_local::ThreadLocal;
 
 use crate::base::trace;
+use crate::function::deriving::Deriving;
 use crate::function::instance::{Instance, InstancePath};
 use crate::function::miss_streak::MissStreak;
 use crate::function::overrides::Overrides;
@@ -20,6 +21,7 @@ const FIRST_BLOCK: usize = 256;
 pub struct Site {
     name: fn() -> &'static str,
     max_loads: Option<u32>,
+    trusts: Option<&'static [&'static str]>,
     /// Its place in every cache's table, plus one. Zero until it is first called.
     number: AtomicUsize,
     entry_size: SizeEstimate,
@@ -45,12 +47,24 @@ pub(crate) fn is_named(path: &str, name: &str) -> bool {
 #[doc(hidden)]
 impl Site {
     pub const fn new(name: fn() -> &'static str) -> Self {
-        Self { name, max_loads: None, number: AtomicUsize::new(0), entry_size: SizeEstimate::new() }
+        Self { name, max_loads: None, trusts: None, number: AtomicUsize::new(0), entry_size: SizeEstimate::new() }
     }
 
     pub const fn max_loads(mut self, limit: u32) -> Self {
         self.max_loads = Some(limit);
         self
+    }
+
+    /// For `reads = auto`.
+    pub const fn derives(mut self, trusts: &'static [&'static str]) -> Self {
+        self.trusts = Some(trusts);
+        self
+    }
+
+    /// `None` without `reads = auto`.
+    #[inline]
+    pub(crate) fn trusts(&self) -> Option<&'static [&'static str]> {
+        self.trusts
     }
 
     pub(crate) fn name(&self) -> &'static str {
@@ -121,6 +135,7 @@ pub(crate) struct Function {
     pub name: &'static str,
     pub entry_size: &'static SizeEstimate,
     pub miss_streak: MissStreak,
+    pub deriving: Deriving,
     /// For `reads`, outside and inside a namespace: the last digest of its tokens, XORed with the follower's generation at the
     /// time. Under any other generation that gives a digest which no entry has.
     pub last_tokens: [AtomicU64; 2],
@@ -291,6 +306,7 @@ impl Registry {
                 logs_keys: self.logs_keys,
                 entry_size: &site.entry_size,
                 miss_streak: MissStreak::default(),
+                deriving: Deriving::default(),
                 last_tokens: Default::default(),
                 counts: ThreadLocal::new(),
                 has_warned: Default::default(),

@@ -46,15 +46,17 @@ pub(crate) enum Gap {
     BrokenKey,
     OtherCache,
     TooMany,
+    /// `reads = auto` has refused the body, which may have written or seen uncommitted rows. So no other call may have the value.
+    Underived,
     /// The value is one tenant's, so no other call may have it either.
     TenantInShared,
 }
 
 impl Gap {
-    /// What the user can change. `None` for a gap that passes by itself.
+    /// What the user can change. `None` for a gap that passes by itself, or that was logged where it arose.
     pub fn advice(self) -> Option<&'static str> {
         Some(match self {
-            Self::NoTokens | Self::Backup | Self::Overtaken => return None,
+            Self::NoTokens | Self::Backup | Self::Overtaken | Self::Underived => return None,
             Self::Unfollowed => "its body calls a function whose `reads` are not followed",
             Self::Transaction => {
                 "its body calls a cached function in a transaction, whose snapshot may be older than an eviction: \

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::read::{LookupResult, MissOptions, Shedding};
 use crate::base::Overloaded;
+use crate::base::wakes::expected;
 use crate::call::read::local_hit::{self, Reader};
 use crate::call::read::many::{self, Resolved};
 use crate::call::read::{Load, Request, Waiting, run_body};
@@ -155,7 +156,7 @@ where
             missed.into_iter().map(|(id, options)| (Some(id), options)).unzip();
         let requests =
             options.into_iter().enumerate().filter_map(|(place, options)| Some((place, options.0?))).collect();
-        let mut resolved = match many::read(requests).await.map_err(Shed::shed) {
+        let mut resolved = match expected(many::read(requests).as_mut()).await.map_err(Shed::shed) {
             Ok(resolved) => resolved,
             Err(Some(shed)) => return LookupResult::Shed(shed),
             Err(None) => Resolved::default(),
@@ -195,9 +196,13 @@ where
         let Self { runner: BatchPermit { asked, mut found, missing, resolved, .. }, rules, hides } = self;
         let Resolved { places, permits, room, bare_context, .. } = resolved;
         let mut loads: Vec<Load> = permits.into_iter().map(|permit| permit.begin(Waiting::Caller)).collect();
-        let (mut loaded, inputs): (HashMap<Id, T>, _) = match run_body::<F>(&mut loads, room, bare_context, body, hides)
-            .await
-        {
+        // Without a load, what the body waits for counts for the body around it.
+        let is_own = !loads.is_empty();
+        let outcome = {
+            let run = pin!(run_body::<F>(&mut loads, room, bare_context, body, hides));
+            if is_own { expected(run).await } else { run.await }
+        };
+        let (mut loaded, inputs): (HashMap<Id, T>, _) = match outcome {
             Ok((success, inputs)) => (F::into_value(success).into_iter().collect(), inputs),
             Err(error) => {
                 let stale: Vec<_> =
@@ -234,8 +239,8 @@ where
             loads.into_iter().zip(places).partition(|(_, place)| is_certain(place));
         // An old entry of such an id may be that of a deleted row.
         uncertain.into_iter().for_each(|(mut load, _)| load.discard_stale());
-        let stored = many::finish_all(certain.into_iter().map(with_value).collect());
-        stored.await;
+        let mut stored = many::finish_all(certain.into_iter().map(with_value).collect());
+        expected(stored.as_mut()).await;
         found.extend(missing.into_iter().filter_map(|id| loaded.remove(&id).map(|value| (id, value))));
         in_order::<F, _, _>(&asked, found)
     }

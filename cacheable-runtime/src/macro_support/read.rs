@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::fmt::Display;
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use crate::base::Overloaded;
+use crate::base::wakes::expected;
 use crate::call::read::local_hit::{self, Reader};
 use crate::call::read::{self, LoadPermit, Outcome, Request, Waiting};
 use crate::entry::{Declared, HidesErrors, WithRules};
@@ -233,7 +234,7 @@ impl<F: Form<Value = T>, T, Shed: Shedding> Call<F, T, Shed> {
             |granted| LookupResult::Load(WithRules::new(Permit { granted: (granted,), shape: PhantomData }, typed));
         let bare = || load(Granted::Bare(None));
         let Some(request) = self.options.0 else { return bare() };
-        match read::read(request).await {
+        match expected(pin!(read::read(request))).await {
             Outcome::Answer(value) => typed.output::<F>(value).map_or_else(bare, LookupResult::Answer),
             Outcome::Load(permit, room) => load(Granted::Load(permit, room)),
             Outcome::Skip(context) => load(Granted::Bare(context)),
@@ -256,7 +257,7 @@ where
     async fn run<Body: Future<Output = F::Output>>(self, body: Pin<&mut Body>, waiting: Waiting) -> F::Output {
         match self.runner.granted.0 {
             Granted::Load(permit, room) => {
-                read::load::<F>(permit.begin(waiting), room, body, self.rules, self.hides).await
+                expected(pin!(read::load::<F>(permit.begin(waiting), room, body, self.rules, self.hides))).await
             }
             Granted::Bare(Some(context)) => context.around(body).await,
             Granted::Bare(None) => body.await,
@@ -320,7 +321,7 @@ where
                 return output;
             }
             let mut load = Box::pin(async move { self.run(body.as_mut(), Waiting::MaybeNobody).await });
-            if let Ok(output) = timeout(patience, &mut load).await {
+            if let Ok(output) = expected(pin!(timeout(patience, &mut load))).await {
                 standby.count_miss();
                 return output;
             }

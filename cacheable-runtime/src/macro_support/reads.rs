@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::base::wakes::expected;
 use crate::call::read::local_hit;
 use crate::follow::{Asker, Declaration, Read, Tokens};
 use crate::function::{Coverage, Policy, Site, Warning};
@@ -32,17 +33,22 @@ impl Reads {
         let found = target.with(|cache, context| {
             let is_checked = context.is_some_and(|context| context.reads_check.is_some());
             let asker = Asker { declaration, types, is_in_namespace: cache.own_namespace().is_some() };
-            (!is_checked).then(|| ask(cache, asker))
+            let is_resting =
+                || cache.inner.functions.of(declaration.site).deriving.is_resting(cache.inner.config.clock.now());
+            (!is_checked).then(|| (declaration.site.trusts().is_none() || !is_resting()).then(|| ask(cache, asker)))
         });
         let (coverage, tokens) = match found {
-            Some(found) if found.0 != Coverage::Unfollowed => found,
-            _ => Box::pin(unfollowed(target, declaration, types)).await,
+            Some(None) => (Coverage::Unfollowed, Tokens::new()),
+            Some(Some(found)) if found.0 != Coverage::Unfollowed => found,
+            _ => expected(Box::pin(unfollowed(target, declaration, types)).as_mut()).await,
         };
         Self { reads: declaration.reads, coverage, tokens }
     }
 
     pub fn policy(&self, policy: &Policy) -> Policy {
-        let of_result = self.reads.iter().zip(&self.tokens).filter(|(read, _)| read.is_from_result);
+        // `auto` adds one item after those that are declared.
+        let is_from_result = self.reads.iter().map(|read| read.is_from_result).chain([true]);
+        let of_result = is_from_result.zip(&self.tokens).filter(|(is_from_result, _)| *is_from_result);
         let digest = |digest, (_, tokens): (_, &ItemTokens)| xxh3_64_with_seed(&tokens.rows.to_be_bytes(), digest) | 1;
         let tokens = digest_of(&self.tokens).wrapping_add(policy.result_tags);
         Policy { result_tags: of_result.fold(policy.result_tags, digest), coverage: self.coverage, tokens, ..*policy }

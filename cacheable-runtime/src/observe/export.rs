@@ -3,8 +3,10 @@
 use super::stats::Stats;
 
 const REASONS: &str = "cacheable_reasons_total";
+const DEPENDENCY_EVICTIONS: &str = "cacheable_dependency_evictions_total";
+const REFUSED_STORES: &str = "cacheable_dependency_refused_stores_total";
 
-/// Labels are the prefix, function paths and reasons. A key as a label would let callers make series without end.
+/// Labels are the prefix, function paths, reasons and dependencies. A key as a label would let callers make series without end.
 ///
 /// Counters get their rise since `before`. Some recorders ignore a total, and two caches' totals would not add up.
 pub(crate) fn export(stats: &Stats, before: &Stats, prefix: &str) {
@@ -18,6 +20,13 @@ pub(crate) fn export(stats: &Stats, before: &Stats, prefix: &str) {
         let labels =
             [("cache", prefix), ("function", function), ("reason", reason)].map(|(name, text)| (name, text.to_owned()));
         metrics::counter!(REASONS, &labels).increment(rise);
+    }
+    for (dependency, counts) in &stats.dependencies {
+        let earlier = before.dependencies.get(dependency).copied().unwrap_or_default();
+        let labels = [("cache", prefix.to_owned()), ("dependency", dependency.clone())];
+        metrics::counter!(DEPENDENCY_EVICTIONS, &labels).increment(counts.evictions.saturating_sub(earlier.evictions));
+        metrics::counter!(REFUSED_STORES, &labels)
+            .increment(counts.refused_stores.saturating_sub(earlier.refused_stores));
     }
     for ((name, _, count), (.., earlier)) in totals(stats).into_iter().zip(totals(before)) {
         metrics::counter!(name, "cache" => prefix.to_owned()).increment(count.saturating_sub(earlier));
@@ -41,6 +50,11 @@ pub(crate) fn export(stats: &Stats, before: &Stats, prefix: &str) {
 /// It is repeated with each export, since the recorder may be installed after the cache.
 fn describe(stats: &Stats) {
     metrics::describe_counter!(REASONS, "Calls that missed or bypassed the cache, by their reason.");
+    metrics::describe_counter!(DEPENDENCY_EVICTIONS, "Rows that the follower has evicted, by their dependency.");
+    metrics::describe_counter!(
+        REFUSED_STORES,
+        "Results that were not stored, by the dependency that changed meanwhile."
+    );
     for (name, description, _) in stats.as_metrics().chain(totals(stats)) {
         metrics::describe_counter!(name, description);
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::follow::status::DependencyCounts;
 use crate::function::{Count, Function, Reason, Registry, is_named};
 
 macro_rules! counts {
@@ -102,6 +103,7 @@ pub struct Stats {
     functions: BTreeMap<String, Counts>,
     /// By function, and then by reason.
     reasons: BTreeMap<String, BTreeMap<String, u64>>,
+    pub(crate) dependencies: BTreeMap<String, DependencyCounts>,
     /// Whether the breaker of Redis, or of any of its shards, is open, or a Cluster has a slot without an owner.
     pub is_degraded: bool,
     /// Whether messages from other processes are arriving.
@@ -189,6 +191,14 @@ impl Stats {
     /// The counts of the functions whose path ends in `name`, such as `"find"` or `"UserRepo::find"`.
     pub fn function(&self, name: &str) -> Counts {
         sum(self.functions().filter(|(path, _)| is_named(path, name)).map(|(_, counts)| counts))
+    }
+
+    /// The dependencies that have cost this process something, such as `public.users[name](id)`. The one that evicts most
+    /// comes first.
+    pub fn dependencies(&self) -> Vec<(&str, DependencyCounts)> {
+        let mut all: Vec<_> = self.dependencies.iter().map(|(name, counts)| (name.as_str(), *counts)).collect();
+        all.sort_by_key(|(_, counts)| std::cmp::Reverse((counts.evictions, counts.refused_stores)));
+        all
     }
 
     /// Each function that has been called, by its path.

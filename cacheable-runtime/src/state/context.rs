@@ -14,6 +14,7 @@ use crate::inputs::{Gap, Inputs, ReadSet};
 use crate::invalidation::Invalidation;
 use crate::key::{Key, Namespace};
 use crate::state::cache::{Cache, Components};
+use crate::state::derivation::Derivation;
 use crate::state::plan::{Deferral, Purpose, Surroundings};
 
 tokio::task_local! {
@@ -53,6 +54,8 @@ pub(crate) struct Body {
     /// `None` unless its result is to be stored or shared.
     pub read_set: Option<ReadSet>,
     pub has_reads: bool,
+    /// For `reads = auto`.
+    pub derivation: Option<Arc<Derivation>>,
     /// The function whose `max_loads` permit it has.
     pub permit_of: Option<&'static Site>,
     pub has_unlocked_permit: bool,
@@ -125,6 +128,10 @@ impl Postponed {
         removed.is_none_or(|removed| has_subject_of(removed, names))
     }
 
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn is_open(&self) -> bool {
         self.0.lock().is_some()
     }
@@ -177,6 +184,7 @@ impl Context {
             removed: HashSet::default(),
             read_set: None,
             has_reads: false,
+            derivation: None,
             permit_of: None,
             has_unlocked_permit: false,
             outer: self.body.clone(),
@@ -185,6 +193,13 @@ impl Context {
 
     fn bodies(&self) -> impl Iterator<Item = &Body> {
         std::iter::successors(self.body.as_deref(), |body| body.outer.as_deref())
+    }
+
+    /// The load that a statement counts for. A function inside it that declares its `reads` answers for its own statements.
+    #[cfg(feature = "postgres")]
+    pub fn derivation() -> Option<Arc<Derivation>> {
+        let innermost = Self::with(|context| context?.bodies().find(|body| body.has_reads)?.derivation.clone());
+        innermost.filter(|derivation| derivation.is_open())
     }
 
     /// Whether any enclosing body that uses this cache passes the test.

@@ -111,7 +111,7 @@ fn reason_to_run_at_once(call: Call, around: Surroundings) -> Option<Reason> {
         // A transaction evicts nothing for `reads`, so it could not know which hits it has made old.
         (Some(Deferral::TakesHit), _) if has_reads => Reason::Deferred,
         _ if around.is_inside_own_entry => Reason::OwnEntry,
-        (None, TransactionState::Open) => Reason::Transaction,
+        (None, TransactionState::Open | TransactionState::Reported) => Reason::Transaction,
         (None, TransactionState::Assumed) => Reason::AssumedTransaction,
         _ if around.is_inside_reads && !has_reads => Reason::InsideReads,
         _ => return None,

@@ -5,6 +5,7 @@ use std::sync::{Arc, Once, OnceLock};
 
 use crate::state::cache::Cache;
 use crate::state::context::Context;
+use crate::state::open_transaction::OpenTransaction;
 use crate::state::transaction::TransactionState;
 
 pub(crate) static INSTALLED: OnceLock<Cache> = OnceLock::new();
@@ -23,7 +24,9 @@ pub struct Target<'a> {
 impl<'a> Target<'a> {
     #[inline(always)]
     pub fn current() -> Self {
-        Self { handle: None, is_wanted: true, is_shared: false, transaction: TransactionState::None }
+        let transaction =
+            if OpenTransaction::is_in_this_task() { TransactionState::Reported } else { TransactionState::None };
+        Self { handle: None, is_wanted: true, is_shared: false, transaction }
     }
 
     #[inline(always)]
@@ -43,7 +46,7 @@ impl<'a> Target<'a> {
 
     #[inline(always)]
     pub fn in_transaction(self, transaction: TransactionState) -> Self {
-        Self { transaction, ..self }
+        Self { transaction: transaction.max(self.transaction), ..self }
     }
 
     /// The cache of a call that has no context, unless something else about the call needs a closer look.

@@ -14,9 +14,17 @@ use serde::Serialize;
 #[doc(hidden)]
 pub enum TransactionState {
     None,
+    /// Its driver reports its end.
+    Reported,
     Open,
     /// A connection that cannot be asked.
     Assumed,
+}
+
+/// A driver's connection or transaction, as an argument of an annotated function.
+pub trait Transactional {
+    /// Whether it is in a transaction. Forward this to its `Session`.
+    fn is_in_transaction(&self) -> bool;
 }
 
 /// As in `shape`, method resolution takes the highest `RANK` whose bounds hold. Generated code calls `state_mut` where
@@ -25,7 +33,7 @@ pub struct Inspector<T: ?Sized, const RANK: u8>(PhantomData<fn(&T)>);
 
 #[inline(always)]
 #[doc(hidden)]
-pub fn inspect<T: ?Sized>(_: &T) -> Inspector<T, 5> {
+pub fn inspect<T: ?Sized>(_: &T) -> Inspector<T, 6> {
     Inspector(PhantomData)
 }
 
@@ -42,6 +50,10 @@ macro_rules! state {
             self.state(value)
         }
     };
+}
+
+impl<T: Transactional + ?Sized> Inspector<T, 6> {
+    state!(|connection| if connection.is_in_transaction() { TransactionState::Reported } else { TransactionState::None }, for T);
 }
 
 /// A row that is named `Transaction` can be serialized. A database's transaction cannot.
@@ -71,7 +83,7 @@ impl<T: diesel_async::AsyncConnection> Inspector<T, 1> {
     pub fn state(&self, _: &T) -> TransactionState {
         match by_name::<T>() {
             TransactionState::Open => TransactionState::Open,
-            TransactionState::None | TransactionState::Assumed => TransactionState::Assumed,
+            _ => TransactionState::Assumed,
         }
     }
 
@@ -89,7 +101,7 @@ impl<T: ?Sized> Inspector<T, 0> {
     state!(|_| by_name::<T>(), for T);
 }
 
-crate::base::falls_back!(Inspector: 5 => 4, 4 => 3, 3 => 2, 2 => 1, 1 => 0);
+crate::base::falls_back!(Inspector: 6 => 5, 5 => 4, 4 => 3, 3 => 2, 2 => 1, 1 => 0);
 
 /// The name comes first, since a user's own `Tx` may have sent a `BEGIN` that its driver has not counted.
 #[cfg(any(feature = "sqlx", feature = "diesel-async"))]
@@ -135,7 +147,8 @@ impl<const SLOTS: usize> Verdicts<SLOTS> {
     #[cold]
     #[inline(never)]
     fn search(&self, name: TypeName) -> TransactionState {
-        let states = [TransactionState::None, TransactionState::Open, TransactionState::Assumed];
+        let states =
+            [TransactionState::None, TransactionState::Reported, TransactionState::Open, TransactionState::Assumed];
         for slot in (0..SLOTS).map(|step| self.slot(name, step)) {
             let found = slot.load(Ordering::Relaxed);
             if found == 0 {
@@ -229,6 +242,9 @@ fn state_of_path(path: &str, name: &str, place: Place, is_dyn: bool) -> Transact
     let home = path.split("::").next().unwrap_or(path);
     let lends_connections = home.starts_with("sqlx_") || home == "diesel_async";
     let is_driver = lends_connections || matches!(home, "sea_orm" | "tokio_postgres" | "deadpool_postgres");
+    if home == "cacheable_sqlx" && ends_in(&["Transaction", "Connection"]) {
+        return TransactionState::Reported;
+    }
     if place == Place::InPool || (place == Place::Nested && !is_driver) {
         return TransactionState::None;
     }

@@ -125,6 +125,7 @@ async fn save_as(writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bo
 async fn save_with(inputs: Inputs, writer: Writer, lock: Lock, spec: &EntrySpec, value: u32) -> bool {
     let survey = spec.value_type.survey(&value, Codec::default()).unwrap();
     let loaded = Loaded {
+        derived_tags: Vec::new(),
         value: Ok(Some((survey, Arc::new(value) as Erased))),
         comparison: Comparison::default(),
         ttl: None,

@@ -21,6 +21,8 @@ mod permit;
 mod request;
 mod search;
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::time::Duration;
 
 use tracing::{Instrument, Span};
@@ -127,7 +129,15 @@ pub(crate) async fn run_body<F: Form>(
 ) -> Result<(F::Success, Inputs), F::Output> {
     let bare = || (bare_context.map_or_else(Context::current, |context| *context), Span::none());
     let (context, span) = Load::enter(loads, &room).unwrap_or_else(bare);
-    let outcome = F::split(context.clone().around(body).instrument(span).await);
+    let wakes = loads.first().and_then(|load| load.derivation.as_ref()?.wakes.clone());
+    let outcome = F::split({
+        let mut body = pin!(context.clone().around(body).instrument(span));
+        poll_fn(|task| match &wakes {
+            Some(wakes) => wakes.poll(body.as_mut(), task),
+            None => body.as_mut().poll(task),
+        })
+        .await
+    });
     let Some(first) = loads.first() else { return outcome.map(|success| (success, Inputs::default())) };
     if let Err(error) = &outcome {
         first.count_error();

@@ -18,7 +18,7 @@ use crate::inputs::{Dependencies, Gap, Inputs, ReadSet};
 use crate::invalidation::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::near::{FlightResult, Leader, SharedAnswer, Validity};
-use crate::state::{Body, Context, Purpose};
+use crate::state::{Body, Context, Derivation, Purpose};
 use crate::store::{Removal, Writer};
 use crate::value::Stored;
 
@@ -77,6 +77,7 @@ pub(crate) struct Load {
     began: SeqNo,
     began_at: CoarseInstant,
     started: Instant,
+    pub(super) derivation: Option<Arc<Derivation>>,
 }
 
 impl LoadPermit {
@@ -154,7 +155,12 @@ impl LoadPermit {
             leader.begin_load(self.was_overtaken);
         }
         let inner = request.inner();
-        Load { began: inner.near.sequence().next(), began_at: inner.local.now(), started: Instant::now(), permit: self }
+        let check = request.context.reads_check.as_ref();
+        let derives =
+            request.plan.purpose != Purpose::Uncached || check.is_some_and(|check| check.explanation.is_some());
+        let derivation = if derives { Derivation::begin(&request.cache, request.site, check) } else { None };
+        let (began, began_at) = (inner.near.sequence().next(), inner.local.now());
+        Load { began, began_at, started: Instant::now(), derivation, permit: self }
     }
 }
 
@@ -174,6 +180,7 @@ impl Load {
             loaded: all.iter().map(|load| load.spec().key.clone()).collect(),
             read_set: (request.plan.purpose != Purpose::Uncached).then(ReadSet::default),
             has_reads: request.spec.policy.has_reads(),
+            derivation: all.first()?.derivation.clone(),
             permit_of: room.function.as_ref().map(|_| request.site),
             has_unlocked_permit: room.unlocked.is_some(),
             ..request.context.new_body(&request.cache)
@@ -230,6 +237,7 @@ impl Load {
     }
 
     async fn complete_inputs(&mut self, loaded: &mut Loaded) {
+        self.derivation.iter().for_each(|derivation| derivation.conclude(loaded));
         let LoadPermit { owned, search, .. } = &mut *self.permit;
         match &owned.fill {
             Some(fill) => fill.complete_inputs(search.request.filler(), loaded).await,
@@ -276,7 +284,7 @@ impl Load {
 
     /// Hands the value to the joiners.
     fn share(&mut self, value: &Stored, inputs: Inputs, current_at: SeqNo) {
-        if inputs.gap == Some(Gap::TenantInShared) {
+        if inputs.gap >= Some(Gap::Underived) {
             return self.give_up();
         }
         let is_tracked = matches!(inputs.gap, None | Some(Gap::NoTokens | Gap::Backup));
@@ -293,6 +301,10 @@ impl Load {
     pub fn fail(&mut self) -> Option<Stored> {
         self.give_up();
         let search = &mut self.permit.search;
+        // A body around the call can turn the error into a value, and nothing says which rows that came from.
+        if search.request.spec.policy.has_result_rows() {
+            search.request.report(&Inputs::of_gap(Gap::Overtaken));
+        }
         // It may answer only now, so it becomes the stale value only now.
         search.stale = search.stale.take().or(search.last_resort.take().map(Stale::Backup));
         search.stale_answer()

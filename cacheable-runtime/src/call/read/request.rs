@@ -174,6 +174,7 @@ impl Request {
         let function = self.function();
         function.count(Count::Hits);
         function.miss_streak.end();
+        function.deriving.end_streak();
         if let Some(kind) = kind {
             function.count(kind);
         }

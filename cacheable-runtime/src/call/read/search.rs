@@ -190,9 +190,11 @@ impl Search {
     }
 
     fn may_trust_dependencies(&self, dependencies: &Dependencies) -> bool {
+        let following = &self.request.inner().following;
+        following.keep_asking_for(&dependencies.followed, self.request.function().name);
         // An entry of degraded mode is too short-lived to need the follower.
-        let is_followed = self.route == Route::Degraded
-            || self.request.inner().following.vouches_for(&dependencies.followed, self.request.began_at);
+        let is_followed =
+            self.route == Route::Degraded || following.vouches_for(&dependencies.followed, self.request.began_at);
         is_followed && self.is_unevicted(dependencies)
     }
 

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use crate::base::Error;
 use crate::invalidation::Invalidation;
-use crate::state::{Cache, Context, InvalidationsByCache, Postponed};
+use crate::state::{Cache, Context, InvalidationsByCache, OpenTransaction, Postponed};
 
 /// If the future is dropped or panics, its commit may be on the way.
 struct Transaction(Postponed);
@@ -54,5 +54,7 @@ pub(super) async fn deliver_all(groups: InvalidationsByCache, is_in_transaction:
 
 async fn deliver(cache: &Cache, list: Vec<Invalidation>, is_in_transaction: bool) -> Result<(), Error> {
     let invalidator = &cache.inner.invalidator;
+    // The write may be no part of the transaction, so it evicts now too.
+    OpenTransaction::repeat_after_commit(cache, &list);
     if is_in_transaction { invalidator.deliver_uncommitted(list).await } else { invalidator.deliver(list).await }
 }

@@ -27,7 +27,8 @@ use crate::inputs::ReadSet;
 use crate::invalidation::Invalidation;
 use crate::key::{Key, text_of};
 use crate::state::{
-    Body, Cache, Context, InvalidationsByCache, Plan, Postponed, Purpose, Surroundings, Target, TransactionState,
+    Body, Cache, Context, InvalidationsByCache, OpenTransaction, Plan, Postponed, Purpose, Surroundings, Target,
+    TransactionState,
 };
 use crate::store::{LockAttempt, LockRequest, Removal, Writer};
 
@@ -46,6 +47,8 @@ pub struct Changes {
     is_stacked: bool,
     /// Its body's statements commit after it has returned.
     is_in_transaction: bool,
+    /// The same, but the driver reports the commit, so its evictions need no hold.
+    is_in_reported_transaction: bool,
 }
 
 #[doc(hidden)]
@@ -53,8 +56,17 @@ impl Changes {
     pub fn new(site: &'static Site, target: Target<'_>) -> Self {
         let cache = if target.is_wanted { target.cache().map(Cow::into_owned) } else { None };
         cache.iter().for_each(|cache| cache.note_write(site));
-        let is_in_transaction = target.transaction != TransactionState::None;
-        Self { site, cache, list: Vec::new(), awaited: None, is_stacked: false, is_in_transaction }
+        let is_in_transaction = target.transaction > TransactionState::Reported;
+        let is_in_reported_transaction = target.transaction == TransactionState::Reported;
+        Self {
+            site,
+            cache,
+            list: Vec::new(),
+            awaited: None,
+            is_stacked: false,
+            is_in_transaction,
+            is_in_reported_transaction,
+        }
     }
 
     pub fn awaits_result(&mut self, template: &'static str) {
@@ -87,7 +99,7 @@ impl Changes {
         let spec = EntrySpec::new(declared, cache.own_namespace(), function, &cache.inner.config)?;
         // It may store where a read of its entry could.
         let call = describe(Target::current(), cache, function, declared.policy, Purpose::Call);
-        Plan::new(call, Surroundings::default()).bypass.is_none().then_some(spec)
+        (Plan::new(call, Surroundings::default()).bypass.is_none() && !self.is_in_reported_transaction).then_some(spec)
     }
 
     fn remove(&mut self, removal: Removal, key: Key) {
@@ -187,6 +199,8 @@ impl Write {
         Box::pin(async move {
             if let (Some(cache), Some((spec, fill)), Some(loaded)) =
                 (self.changes.cache.clone(), self.put.take(), loaded)
+                // The body may have left a transaction open.
+                && !OpenTransaction::is_in_this_task()
             {
                 self.changes.deliver_admits().await;
                 self.changes.list.retain(|invalidation| invalidation.removal().is_some());
@@ -225,7 +239,9 @@ impl Drop for Write {
         for (cache, list) in self.take_invalidations() {
             let list = list.into_iter().map(sparing_backup);
             let list = list.map(|one| if self.changes.is_in_transaction { one.uncommitted() } else { one });
-            cache.inner.invalidator.deliver_in_doubt(list.collect());
+            let list: Vec<Invalidation> = list.collect();
+            OpenTransaction::repeat_after_commit(&cache, &list);
+            cache.inner.invalidator.deliver_in_doubt(list);
         }
     }
 }

@@ -50,7 +50,7 @@ pub struct Feed {
 }
 
 impl Effect {
-    fn tags(&self) -> usize {
+    pub fn tags(&self) -> usize {
         if let Self::Rows(rows) = self { rows.len() } else { 0 }
     }
 }

@@ -10,6 +10,7 @@ use super::batch::{Batch, Effect, Feed};
 use super::record_writer::{Moment, RecordWriter};
 use super::roster::Roster;
 use super::{FollowError, FollowResult, Follower};
+use crate::follow::record::Servers;
 use crate::follow::source::{ChangeSource, ChangeStream};
 use crate::key::tag_of_row;
 use crate::store::{Membership, pipelined};
@@ -135,7 +136,8 @@ impl<S: ChangeSource> Term<'_, S> {
         }
         // 5. When the beat is through, look for DDL. Then all is known of the time before it.
         if let Some((_, moment)) = self.beat.take_if(|(content, _)| batch.messages.contains(content.as_bytes())) {
-            self.check_server().await?;
+            // Only now has each of these replicas all that was evicted before.
+            self.writer.record.servers = self.check_server().await?;
             self.look().await?;
             self.writer.complete_until(moment);
             self.has_had_beat.store(true, Ordering::Relaxed);
@@ -167,10 +169,13 @@ impl<S: ChangeSource> Term<'_, S> {
         let mut tags = Vec::new();
         let mut has_new_tokens = false;
         for (token, followed) in self.roster.with_tokens() {
-            match (batch.effects.remove(&followed.id), &followed.filter) {
-                (None, _) => {}
+            let Some(effect) = batch.effects.remove(&followed.id) else { continue };
+            if followed.filter.is_none() {
+                self.follower.following.counts.add_evictions(&followed.dependency, effect.tags().max(1));
+            }
+            match (effect, &followed.filter) {
                 // Admits go first: after an eviction, a reader asks the filter.
-                (Some(Effect::Rows(rows)), Some(filter)) if !followed.is_unhashed() => {
+                (Effect::Rows(rows), Some(filter)) if !followed.is_unhashed() => {
                     let new = rows.iter().filter_map(|values| values.first()?.as_deref());
                     let mut members: Vec<&str> = new.flat_map(|text| [text, text.trim_end_matches(' ')]).collect();
                     members.dedup();
@@ -180,12 +185,12 @@ impl<S: ChangeSource> Term<'_, S> {
                         pipelined(try_join_all(admits)).await?;
                     }
                 }
-                (Some(Effect::Rows(rows)), None) if !followed.is_unhashed() => {
+                (Effect::Rows(rows), None) if !followed.is_unhashed() => {
                     tags.extend(
                         rows.iter().filter_map(|values| tag_of_row(token, &followed.dependency.columns, values)),
                     );
                 }
-                (Some(_), _) => {
+                _ => {
                     followed.issue_token().await?;
                     has_new_tokens = true;
                 }
@@ -213,11 +218,15 @@ impl<S: ChangeSource> Term<'_, S> {
         if self.roster.has_unrecorded_answers() { self.record().await } else { Ok(()) }
     }
 
-    async fn check_server(&mut self) -> FollowResult<()> {
+    async fn check_server(&mut self) -> FollowResult<Servers> {
         let (status, record) = (self.source.status().await?, &mut self.writer.record);
         record.retained_bytes = status.retained_bytes;
         record.has_neighbours |= status.has_neighbours;
-        if status.identity == record.source { Ok(()) } else { Err(FollowError::failed("the publication was replaced")) }
+        if status.identity == record.source {
+            Ok(status.servers)
+        } else {
+            Err(FollowError::failed("the publication was replaced"))
+        }
     }
 
     async fn look(&mut self) -> FollowResult<()> {

@@ -46,6 +46,8 @@ pub(super) struct Member {
     pub has_row_security: bool,
     /// It changes with any write to its entries in the catalog.
     stamp: String,
+    /// Describes its unique indexes, in a way that `REINDEX` leaves alone.
+    unique: String,
     surroundings: Option<Surroundings>,
     versions: Versions,
 }
@@ -102,7 +104,9 @@ const MEMBERS: &str = "
             columns.meaning, CASE WHEN listed.stamp IS NULL OR c.relispartition THEN c.relfilenode END)::text, 0),
         c.relfilenode, c.xmin::text::int8,
         hashtextextended((c.reloptions, c.relhastriggers, c.relchecks, c.relfilenode)::text, 0),
-        hashtextextended(concat(columns.writes), 0), hashtextextended(concat(columns.settings), 0)
+        hashtextextended(concat(columns.writes), 0), hashtextextended(concat(columns.settings), 0),
+        ARRAY(SELECT DISTINCT concat_ws('/', indkey, indclass, indcollation) FROM pg_index
+            WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL ORDER BY 1)::text
     FROM tree JOIN pg_class c USING (oid)
     LEFT JOIN pg_publication p ON p.pubname = $3
     LEFT JOIN pg_index i ON i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
@@ -198,6 +202,7 @@ impl Member {
             has_index_identity: row.try_get(13)?,
             has_virtual_column: row.try_get(14)?,
             has_row_security: row.try_get(15)?,
+            unique: row.try_get(22)?,
             surroundings: None,
             versions: Versions {
                 meaning: row.try_get(16)?,
@@ -234,17 +239,26 @@ impl Member {
     }
 }
 
+/// `None` if equal values of the type can have different text.
+pub(crate) fn kind_of(builtin: &Type) -> Option<Kind> {
+    match *builtin {
+        Type::INT2 | Type::INT4 | Type::INT8 => Some(Kind::Integer),
+        Type::TEXT | Type::VARCHAR | Type::BPCHAR => Some(Kind::Text),
+        Type::BOOL => Some(Kind::Boolean),
+        Type::UUID => Some(Kind::Uuid),
+        Type::DATE => Some(Kind::Date),
+        _ => None,
+    }
+}
+
 impl Column {
     fn of(row: &Row) -> Result<Self, FollowError> {
         let (is_enum, is_deterministic): (bool, bool) = (row.try_get(3)?, row.try_get(4)?);
         let ignores_case: bool = row.try_get(6)?;
         let kind = match Type::from_oid(row.try_get(2)?) {
-            Some(Type::INT2 | Type::INT4 | Type::INT8) => Some(Kind::Integer),
-            Some(Type::TEXT | Type::VARCHAR | Type::BPCHAR) => is_deterministic.then_some(Kind::Text),
-            Some(Type::BOOL) => Some(Kind::Boolean),
-            Some(Type::UUID) => Some(Kind::Uuid),
-            Some(Type::DATE) => Some(Kind::Date),
-            _ => (is_enum || (ignores_case && is_deterministic)).then_some(Kind::Text),
+            _ if !is_deterministic => None,
+            Some(builtin) => kind_of(&builtin),
+            None => (is_enum || ignores_case).then_some(Kind::Text),
         };
         let collation = if is_deterministic { "" } else { " with a collation that is not deterministic" };
         Ok(Self {
@@ -272,6 +286,11 @@ impl Table {
             ]
         });
         xxh3_64(stamps.flatten().collect::<Vec<_>>().join(" ").as_bytes())
+    }
+
+    /// What is derived from a statement can rest on a unique index.
+    pub fn unique_stamp(&self) -> u64 {
+        xxh3_64(self.members.iter().map(|member| member.unique.as_str()).collect::<String>().as_bytes())
     }
 
     /// Whether only maintenance, which changes no answer, has come between the two.

@@ -12,11 +12,14 @@ use super::login::{LoggedIn, Purpose, log_in};
 use super::{FollowError, PostgresConfig};
 use crate::follow::status::Barrier;
 
-pub(super) const MESSAGE_PREFIX: &str = "cacheable";
+pub(crate) const MESSAGE_PREFIX: &str = "cacheable";
 
 /// Names one run of the server. When only a backend crashes, the start time stays, but the statistics are reset.
-pub(super) const RUN: &str = "concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
+pub(crate) const RUN: &str = "concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
     extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()), current_database())";
+
+/// The same on a primary and on its replicas. A hosted service may refuse it.
+pub(crate) const CLUSTER: &str = "SELECT system_identifier::text FROM pg_catalog.pg_control_system()";
 
 pub(super) struct Control {
     client: Client,
@@ -105,6 +108,14 @@ impl Control {
 
     pub async fn prepared_row(&self, statement: &Statement) -> Result<Row, FollowError> {
         Ok(timeout(TIMEOUT, self.client.query_one(statement, &[])).await??)
+    }
+
+    pub async fn server_run(&self) -> Result<String, FollowError> {
+        Ok(self.row(&format!("SELECT {RUN}"), &[]).await?.try_get(0)?)
+    }
+
+    pub async fn cluster(&self) -> Option<i64> {
+        self.row(CLUSTER, &[]).await.ok()?.try_get::<_, &str>(0).ok()?.parse().ok()
     }
 
     pub async fn slot(&self, source: &PostgresConfig) -> Result<Option<Slot>, FollowError> {

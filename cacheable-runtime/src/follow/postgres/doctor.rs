@@ -123,7 +123,7 @@ async fn examine_reads(
     rules: Rules,
     verdicts: &mut Vec<Verdict>,
 ) -> Result<(), FollowError> {
-    let requests = roster::all_requests(store).await?;
+    let mut requests = roster::all_requests(store).await?;
     if requests.len() >= SharedMap::Dependencies.capacity() {
         verdicts.push((
             "reads",
@@ -131,6 +131,7 @@ async fn examine_reads(
             "the prefix has 1,000 dependencies, so no more are followed".to_owned(),
         ));
     }
+    requests.retain(|request| request.dependency.subject.is_rows());
     let reading = Reading::of(&store.read_record(RecordPart::Changes("")).await?);
     let answers = reading.and_then(|reading| reading.answers).unwrap_or_default().by_name;
     let mut names: Vec<_> = requests.iter().map(|request| &request.dependency.table).collect();

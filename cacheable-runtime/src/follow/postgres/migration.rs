@@ -108,7 +108,8 @@ impl Rules {
 
 /// Adds what running processes have asked for.
 pub(crate) async fn add_requested(store: &Store, wanted: &mut Wanted) -> Result<(), FollowError> {
-    for roster::Request { dependency, .. } in roster::all_requests(store).await? {
+    let requested = roster::all_requests(store).await?.into_iter().map(|request| request.dependency);
+    for dependency in requested.filter(|dependency| dependency.subject.is_rows()) {
         let columns = wanted.entry(dependency.table).or_default();
         columns.selected.extend(dependency.selected);
         columns.compared.extend(dependency.columns.into_iter().map(|(name, _)| name));

@@ -21,16 +21,20 @@ mod settings;
 mod source;
 mod surroundings;
 mod tls;
+mod trees;
 mod vendor;
 mod watch;
 mod wire;
 
 pub(crate) use self::address::PasswordProvider;
+pub(crate) use self::catalog::kind_of;
 use self::control::Control;
+pub(crate) use self::control::{CLUSTER, MESSAGE_PREFIX, RUN};
 use self::replication::Replication;
 use self::server::Server;
 pub(crate) use self::settings::{FollowSettings, PostgresConfig};
 pub(crate) use self::source::Postgres;
+pub(crate) use self::trees::TreeConnection;
 use crate::base::Error;
 use crate::follow::leader::{FollowError, FollowResult};
 

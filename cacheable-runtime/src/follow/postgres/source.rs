@@ -13,13 +13,14 @@ use tokio::time::{sleep, timeout};
 use super::address::Address;
 use super::catalog::Table;
 use super::changes::{self, Plan};
-use super::control::{Control, RUN, unsigned};
+use super::control::{Control, unsigned};
 use super::replication::Replication;
 use super::server::Server;
 use super::watch::Watch;
 use super::{FollowError, FollowResult, PostgresConfig};
-use crate::follow::dependency::{Dependency, TableName};
+use crate::follow::dependency::{Dependency, Subject, TableName};
 use crate::follow::leader::{Batch, DependencyId, Feed};
+use crate::follow::record::Servers;
 use crate::follow::source::{ChangeSource, ChangeStream, Look, SourceStatus, Verdict};
 use crate::follow::status::Barrier;
 
@@ -32,6 +33,7 @@ pub(crate) struct Postgres {
     control: Control,
     replicas: Vec<Control>,
     primary_run: String,
+    servers: Servers,
     watch: Watch,
     watched: Vec<(DependencyId, Arc<Dependency>)>,
     plan: Arc<Mutex<Arc<Plan>>>,
@@ -54,12 +56,12 @@ impl ChangeSource for Postgres {
 
     async fn connect(config: &Arc<PostgresConfig>) -> FollowResult<Self> {
         let control = Control::connect(&config.primary).await?;
-        let (replicas, primary_run, watch, watched, plan) = Default::default();
-        Ok(Self { config: Arc::clone(config), control, replicas, primary_run, watch, watched, plan })
+        let (replicas, primary_run, servers, watch, watched, plan) = Default::default();
+        Ok(Self { config: Arc::clone(config), control, replicas, primary_run, servers, watch, watched, plan })
     }
 
     async fn run(&self) -> FollowResult<String> {
-        Ok(self.control.row(&format!("SELECT {RUN}"), &[]).await?.try_get(0)?)
+        self.control.server_run().await
     }
 
     async fn emit(&self, content: &str) -> FollowResult<Barrier> {
@@ -77,13 +79,17 @@ impl ChangeSource for Postgres {
         server.require_fit(&self.config, slot.is_some())?;
         let Server { position, has_neighbours, .. } = server;
         let retained_bytes = slot.map_or(0, |slot| slot.retained_bytes);
-        Ok(SourceStatus { identity: server.identity(&self.config)?, position, retained_bytes, has_neighbours })
+        let (identity, servers) = (server.identity(&self.config)?, self.servers.clone());
+        Ok(SourceStatus { identity, position, retained_bytes, has_neighbours, servers })
     }
 
     async fn open_stream(&mut self, report: &(dyn Fn(String) + Sync)) -> FollowResult<(Stream, u64)> {
         self.primary_run = self.run().await?;
         self.replicas = try_join_all(self.config.replicas.iter().map(Control::connect)).await?;
         self.have_replayed(0).await?;
+        let runs = try_join_all(self.replicas.iter().take(Servers::MAX_REPLICAS).map(Control::server_run)).await?;
+        let replicas = runs.iter().map(|run| Servers::stamp(run)).collect();
+        self.servers = Servers { cluster: self.control.cluster().await, replicas };
         let mut replication = Replication::connect(&self.config, &self.control.host).await?;
         let (slot, process) = (self.control.slot(&self.config).await?, replication.process);
         // A slot that another process is creating looks lost.
@@ -110,10 +116,11 @@ impl ChangeSource for Postgres {
     }
 
     async fn watch(&mut self, all: Vec<(DependencyId, Arc<Dependency>)>) -> FollowResult<Look> {
-        let names = all.iter().map(|(_, dependency)| &dependency.table).collect();
+        let with_table = all.iter().filter(|(_, dependency)| dependency.subject != Subject::Routines);
+        let (names, routines) = (with_table.map(|(_, dependency)| &dependency.table).collect(), self.watch.routines);
         let earlier = self.watch.refresh(&self.control, &self.config.publication, &names).await?;
         let mut look = Look { published: self.watch.published, verdicts: Vec::new() };
-        if earlier.is_empty() && all == self.watched {
+        if earlier.is_empty() && all == self.watched && routines == self.watch.routines {
             return Ok(look);
         }
         let (mut plan, mut fingerprints, missing) = (Plan::default(), BTreeMap::new(), Table::default());
@@ -123,6 +130,18 @@ impl ChangeSource for Postgres {
                 let before = earlier.get(&dependency.table).and_then(Option::as_ref);
                 (table.fingerprint(), before.filter(|before| table.is_maintained(before)).map(Table::fingerprint))
             });
+            if !dependency.subject.is_rows() {
+                // A new stamp makes both differ from the last fingerprint, so it never passes for maintenance.
+                let stamp =
+                    if dependency.subject == Subject::Routines { self.watch.routines } else { table.unique_stamp() };
+                let before_maintenance = before_maintenance.map(|before| before ^ stamp);
+                look.verdicts.push(Verdict {
+                    fingerprint: fingerprint ^ stamp,
+                    before_maintenance,
+                    ..Verdict::default()
+                });
+                continue;
+            }
             let (refusal, coarseness) = (table.refusal(dependency), table.coarseness(dependency));
             let mut planned = Arc::clone(dependency);
             // A policy can read any column.

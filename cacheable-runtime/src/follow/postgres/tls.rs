@@ -103,12 +103,16 @@ fn client_config(options: &Options, provider: Arc<CryptoProvider>, verifier: Ver
     Ok(config)
 }
 
-/// From the file that the option names, or else from libpq's default file if there is one.
+/// From the file that the option names, or else from libpq's default file if there is one. As in sqlx, the option can also
+/// be the file's text.
 fn read_pem<T: PemObject>(options: &Options, option: &str, default: &str) -> Result<Option<Vec<T>>, String> {
     let default =
         || std::env::home_dir().map(|home| home.join(".postgresql").join(default)).filter(|path| path.exists());
     let Some(path) = options.get(option).map(PathBuf::from).or_else(default) else { return Ok(None) };
-    let text = std::fs::read(path).map_err(|error| format!("`{option}`: {error}"))?;
+    let text = match options.get(option).filter(|value| value.contains("-----BEGIN ")) {
+        Some(text) => text.as_bytes().to_vec(),
+        None => std::fs::read(path).map_err(|error| format!("`{option}`: {error}"))?,
+    };
     match T::pem_slice_iter(&text).collect::<Result<Vec<T>, _>>() {
         Ok(all) if !all.is_empty() => Ok(Some(all)),
         _ => Err(format!("`{option}` must be in PEM, with no passphrase")),

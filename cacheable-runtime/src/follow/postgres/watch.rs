@@ -19,6 +19,14 @@ use crate::follow::dependency::TableName;
 /// All is read this often in any case, should a later PostgreSQL keep a statement through some kind of DDL.
 const FULL_READ_INTERVAL: Duration = Duration::from_secs(600);
 
+/// A `SELECT` cannot call a trigger's function.
+const ROUTINES: &str = "concat_ws('/',
+    (SELECT (count(*), sum(p.xmin::text::int8)) FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+        WHERE p.oid >= 16384 AND nspname !~ '^pg_temp' AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype)),
+    (SELECT (count(*), sum(xmin::text::int8)) FROM pg_operator WHERE oid >= 16384),
+    (SELECT (count(*), sum(xmin::text::int8)) FROM pg_cast WHERE oid >= 16384),
+    (SELECT (count(*), sum(xmin::text::int8)) FROM pg_enum))";
+
 #[derive(Default)]
 pub(super) struct Watch {
     tables: BTreeMap<TableName, Watched>,
@@ -30,6 +38,8 @@ pub(super) struct Watch {
     stamp: String,
     /// Of what the publication holds.
     pub published: u64,
+    /// Of all that a statement can call, and of the enums.
+    pub routines: u64,
     read_all_at: Option<Instant>,
 }
 
@@ -74,7 +84,8 @@ fn stamps_query(publication: &str, names: &BTreeSet<&TableName>) -> String {
         (SELECT concat_ws('/', oid, xmin,
             (SELECT (count(*), sum(oid::int8)) FROM pg_publication_rel WHERE prpubid = p.oid),
             (SELECT (count(*), sum(oid::int8)) FROM pg_publication_namespace WHERE pnpubid = p.oid))
-            FROM pg_publication p WHERE pubname = {publication})"
+            FROM pg_publication p WHERE pubname = {publication}),
+        {ROUTINES}"
     )
 }
 
@@ -160,6 +171,7 @@ impl Watch {
         let row = control.prepared_row(statement).await?;
         let (stamp, published): (String, Option<&str>) = (row.try_get(0)?, row.try_get(1)?);
         let published = xxh3_64(published.unwrap_or_default().as_bytes());
+        self.routines = xxh3_64(row.try_get::<_, &str>(2)?.as_bytes());
         let have_changed = (&stamp, published) != (&self.stamp, self.published);
         (self.stamp, self.published) = (stamp, published);
         Ok(have_changed)

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::FollowStatus;
 use super::view::{Goal, View};
+use super::{Barrier, FollowStatus};
 use crate::base::{CoarseInstant, Error, ErrorKind};
 use crate::key::table_tag;
 use crate::store::Removal;
@@ -34,13 +34,14 @@ impl Drop for Attempt<'_> {
 }
 
 impl FollowStatus {
-    /// Waits until every commit before this call has been evicted, in the store and in this process.
-    pub async fn caught_up(self: &Arc<Self>) -> Result<(), Error> {
+    /// Waits until every commit before this call has been evicted, in the store and in this process. With a `barrier`, it is
+    /// those before that.
+    pub async fn caught_up(self: &Arc<Self>, barrier: Option<Barrier>) -> Result<(), Error> {
         if !self.can_have_follower() {
             return Err(Error::setting("caught_up", "an in-memory cache needs `follow`"));
         }
         self.start_polling();
-        let goal = Goal { moment: self.config.clock.now(), barrier: None };
+        let goal = Goal { moment: self.config.clock.now(), barrier };
         let mut attempt = Attempt { following: self, goal, reached_with: None };
         let reached = timeout(self.config.max_lag + Duration::from_secs(1), self.reach(&mut attempt.goal)).await;
         let connections = reached.unwrap_or_else(|_| Err(self.why_behind())).map_err(|reason| {
@@ -64,7 +65,7 @@ impl FollowStatus {
         } else if self.is_stalled(&self.view.read()) {
             return Err(self.why_behind());
         }
-        if let Some(barriers) = self.barriers.get() {
+        if let Some(barriers) = self.barriers.get().filter(|_| goal.barrier.is_none()) {
             let (request, answer) = oneshot::channel();
             let barrier = async { barriers.send(request).await.ok().and(answer.await.ok()) };
             goal.barrier = Some(barrier.await.ok_or("the cache has shut down")??);
@@ -79,6 +80,11 @@ impl FollowStatus {
         view.owed = Some(goal.and(view.owed.take()));
         self.summarize(view);
         self.drop_local(&view.all_tokens());
+    }
+
+    #[cfg(feature = "postgres")]
+    pub fn can_catch_up(&self) -> bool {
+        self.store.is_any_reachable() && !self.is_stalled(&self.view.read())
     }
 
     /// Whether waiting for the follower is of no use.

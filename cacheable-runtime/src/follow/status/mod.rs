@@ -3,6 +3,9 @@
 //! It needs only the store, so the follower can be in another process.
 
 mod catch_up;
+mod counts;
+#[cfg(feature = "postgres")]
+pub(crate) mod derived;
 mod summary;
 mod view;
 
@@ -18,12 +21,14 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use self::counts::CountsByDependency;
+pub use self::counts::DependencyCounts;
 use self::summary::Summary;
 use self::view::{Asked, FunctionId, Item, View};
 use crate::base::{CoarseInstant, Tasks};
 use crate::config::Config;
 use crate::filter::Filters;
-use crate::follow::dependency::{Declaration, Dependency, FollowedFilter};
+use crate::follow::dependency::{Declaration, Dependency, FollowedFilter, Subject};
 use crate::follow::record::{Answers, Reading, Record, State};
 use crate::function::Coverage;
 use crate::key::column::ValueType;
@@ -68,6 +73,7 @@ pub(crate) struct Asker<'a> {
 pub(crate) struct FollowStatus {
     view: RwLock<View>,
     summary: Summary,
+    pub counts: CountsByDependency,
     /// Set if this process has a connection to the database.
     pub barriers: OnceLock<mpsc::Sender<BarrierRequest>>,
     /// Why this process's own follower last failed.
@@ -117,6 +123,7 @@ impl FollowStatus {
         Self {
             view: RwLock::default(),
             summary: Summary::default(),
+            counts: CountsByDependency::default(),
             barriers: OnceLock::new(),
             problem: Mutex::default(),
             own_run: Mutex::default(),
@@ -167,6 +174,26 @@ impl FollowStatus {
         }
         let view = self.view.read();
         self.is_current(&view) && view.current_since <= began && tokens.iter().all(|one| view.tokens.contains_key(one))
+    }
+
+    /// For a hit. The follower would drop these tokens once the process that asked for them has gone.
+    pub fn keep_asking_for(&self, tokens: &[u64], function: &'static str) {
+        let names = |view: &View| tokens.iter().filter_map(|token| view.unasked.get(token).cloned()).collect();
+        let unasked: Vec<String> = if tokens.is_empty() { Vec::new() } else { names(&self.view.read()) };
+        for dependency in unasked.iter().filter_map(|name| Dependency::from_name(name)) {
+            self.view.write().ask(dependency, function, self.config.clock.now());
+        }
+    }
+
+    /// A result was not stored, because this tag was evicted while its body ran.
+    pub fn count_refused_store(&self, tag: &Key) {
+        let (tokens, view) = (tokens_in(std::slice::from_ref(tag)), self.view.read());
+        let has_token = |asked: &&Asked| asked.last_token().is_some_and(|token| tokens.contains(&token));
+        view.asked
+            .iter()
+            .find(has_token)
+            .into_iter()
+            .for_each(|asked| self.counts.add_refused_store(&asked.dependency));
     }
 
     /// For `replica_lag`: a new token is an eviction too. Gives the time from `since` until every replica has the cause of the
@@ -228,15 +255,24 @@ impl FollowStatus {
             let mut ask = |dependency| view.ask(dependency, function, now);
             items.push(Item { rows: ask(rows), table: table.map(&mut ask), filter: filter.map(&mut ask) });
         }
+        if asker.declaration.site.trusts().is_some() {
+            let routines = Dependency { subject: Subject::Routines, ..Dependency::default() };
+            items.push(Item { rows: view.ask(routines, function, now), table: None, filter: None });
+        }
         view.functions.insert(asker.id(), items);
         self.start_polling();
     }
 
     /// For a function that is not followed. A follower that runs is given a moment to take it up.
     pub async fn wait_for_answers(&self, asker: Asker<'_>) {
+        let places: Vec<usize> = self.view.read().places_of(asker.id()).collect();
+        self.wait_for_places(&places).await;
+    }
+
+    pub async fn wait_for_places(&self, places: &[usize]) {
         let time_left = |view: &View| {
-            let open =
-                view.asked_by(asker.id()).filter(|asked| !asked.is_decided() && !self.is_over_limit(view, asked));
+            let asked = places.iter().map(|&place| &view.asked[place]);
+            let open = asked.filter(|asked| !asked.is_decided() && !self.is_over_limit(view, asked));
             let may_come = !view.has_polled || self.is_fresh(view) || self.has_working_follower();
             let deadline =
                 open.map(|asked| asked.first_asked_at + self.config.first_wait).max().filter(|_| may_come)?;
@@ -250,7 +286,7 @@ impl FollowStatus {
 
     pub fn why_unfollowed(&self, asker: Asker<'_>) -> Option<String> {
         let view = self.view.read();
-        let of_asked = view.asked_by(asker.id()).find_map(|asked| self.why_without_token(&view, asked));
+        let of_asked = view.places_of(asker.id()).find_map(|place| self.why_without_token(&view, &view.asked[place]));
         of_asked.or(self.may_read_another_database(&view, asker).then(|| TENANTS_IN_DOUBT.to_owned()))
     }
 
@@ -319,6 +355,8 @@ impl FollowStatus {
         if !self.can_have_follower() || self.is_polling.swap(true, Ordering::Relaxed) {
             return;
         }
+        #[cfg(feature = "postgres")]
+        self.join_polling_caches();
         let following = Arc::clone(self);
         self.tasks.spawn_background(async move {
             loop {
@@ -375,6 +413,7 @@ impl FollowStatus {
                 self.drop_local(&view.take_answers(answers, self.config.clock.now(), redis_now));
             }
             let is_reconnected = std::mem::replace(&mut view.connections, connections) != connections;
+            view.last_record = record.clone().or(view.last_record.take());
             view.record = record;
             // After a failover the record can be an older one, with tokens that were replaced.
             if let Some(goal) = view.promised.clone().filter(|goal| is_reconnected && !view.has_passed(goal)) {

@@ -17,8 +17,14 @@ pub(super) type FunctionId = (usize, u64);
 pub(super) struct View {
     pub functions: HashMap<FunctionId, Vec<Item>>,
     pub asked: Vec<Asked>,
+    /// The place of each in `asked`.
+    pub places: HashMap<Dependency, usize>,
+    /// The tokens in the answers that only other processes have asked for, each with its dependency's name.
+    pub unasked: HashMap<u64, String>,
     /// `None` while there is none that can be trusted.
     pub record: Option<Record>,
+    /// The last that there was. It still says which database is followed.
+    pub last_record: Option<Record>,
     pub answers: Answers,
     pub answers_taken: u64,
     /// Each token in the answers, and when it was issued.
@@ -54,6 +60,8 @@ pub(super) struct Asked {
     pub state: Option<State>,
     /// The last state that had a token.
     last_followed: Option<State>,
+    /// From the last answer that was decided.
+    pub fingerprint: Option<u64>,
     pub first_asked_at: CoarseInstant,
     pub requested_at: CoarseInstant,
 }
@@ -86,8 +94,10 @@ impl Item {
 
 impl Asked {
     fn take_answer(&mut self, answers: &Answers) {
-        self.state = answers.by_name.get(&self.name).map(|answer| answer.state.clone());
+        let answer = answers.by_name.get(&self.name);
+        self.state = answer.map(|answer| answer.state.clone());
         if self.is_decided() {
+            self.fingerprint = answer.map(|answer| answer.fingerprint);
             self.last_followed = self.state.clone().filter(|state| state.token().is_some());
         }
     }
@@ -104,24 +114,30 @@ impl Asked {
 impl View {
     /// Gives its place in `asked`.
     pub fn ask(&mut self, dependency: Dependency, function: &'static str, now: CoarseInstant) -> usize {
-        if let Some(place) = self.asked.iter().position(|asked| asked.dependency == dependency) {
+        if let Some(&place) = self.places.get(&dependency) {
             return place;
         }
+        self.places.insert(dependency.clone(), self.asked.len());
         let asked = Asked {
             name: dependency.name(),
             dependency,
             function,
             state: None,
             last_followed: None,
+            fingerprint: None,
             first_asked_at: now,
             requested_at: CoarseInstant::PAST,
         };
-        self.asked.push_mut(asked).take_answer(&self.answers);
+        let asked = self.asked.push_mut(asked);
+        asked.take_answer(&self.answers);
+        if let Some(token) = asked.last_token() {
+            self.unasked.remove(&token);
+        }
         self.asked.len() - 1
     }
 
-    pub fn asked_by(&self, function: FunctionId) -> impl Iterator<Item = &Asked> + Clone {
-        self.functions.get(&function).into_iter().flatten().flat_map(Item::places).map(|place| &self.asked[place])
+    pub fn places_of(&self, function: FunctionId) -> impl Iterator<Item = usize> {
+        self.functions.get(&function).into_iter().flatten().flat_map(Item::places)
     }
 
     /// `None` unless all that the item needs has had a token.
@@ -148,6 +164,11 @@ impl View {
         let all = answers.by_name.values();
         self.tokens = all.filter_map(|answer| Some((answer.state.token()?, issued(answer.issued_at)))).collect();
         self.asked.iter_mut().for_each(|asked| asked.take_answer(&answers));
+        let all = answers.by_name.iter();
+        self.unasked = all.filter_map(|(name, answer)| Some((answer.state.token()?, name.clone()))).collect();
+        for token in self.asked.iter().filter_map(Asked::last_token) {
+            self.unasked.remove(&token);
+        }
         (self.answers, self.answers_taken) = (answers, self.answers_taken + 1);
         let is_last = |token: u64| self.asked.iter().any(|asked| asked.last_token() == Some(token));
         before.retain(|&token| !self.tokens.contains_key(&token) && !is_last(token));

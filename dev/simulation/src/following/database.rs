@@ -189,6 +189,7 @@ impl ChangeSource for Connection {
 
     async fn status(&self) -> FollowResult<SourceStatus> {
         self.ask(|State { run, log, .. }| SourceStatus {
+            servers: Default::default(),
             identity: format!("{run} table"),
             position: log.len() as u64,
             retained_bytes: 0,

@@ -1,0 +1,161 @@
+//! One connection, for as long as it is lent: its transaction, and what each statement means for the cache.
+
+use std::sync::{Arc, Weak};
+
+use super::commit::Evictions;
+use super::derive::derive;
+use super::probe::Prober;
+use super::statement::{Outline, Step, Written};
+use super::{Database, Link};
+use crate::state::derivation::Obstacle;
+use crate::state::{Context, Derivation, OpenTransaction};
+
+/// One connection of a driver, from when it is lent until it is given back.
+pub struct Session {
+    database: Database,
+    waits: bool,
+    transaction: Option<Transaction>,
+}
+
+struct Transaction {
+    open: OpenTransaction,
+    written: Written,
+    /// The load that began it, and the generation of the follower's tokens at that time.
+    begun_by: Option<(Weak<Derivation>, u64)>,
+}
+
+/// A statement that is under way. If it is dropped, the statement counts as one that may have committed.
+#[must_use]
+pub struct Running {
+    derivation: Option<Arc<Derivation>>,
+    evictions: Evictions,
+    /// If it fails, no transaction has begun.
+    is_only_begin: bool,
+    /// It commits these. Until it has, their tasks can still add evictions.
+    ending: Vec<OpenTransaction>,
+}
+
+impl Session {
+    pub(super) fn new(database: Database, waits: bool) -> Self {
+        Self { database, waits, transaction: None }
+    }
+
+    /// Also makes the cached calls of this task skip the cache, until the transaction ends.
+    pub fn is_in_transaction(&self) -> bool {
+        self.transaction.as_ref().inspect(|transaction| transaction.open.note_use()).is_some()
+    }
+
+    /// Call it just before a statement is sent. `arguments` is `None` for the simple protocol. It may run statements of its own,
+    /// and it never makes a transaction fail.
+    pub async fn before<L: Link>(&mut self, link: &mut L, text: &str, arguments: Option<&mut L::Arguments>) -> Running {
+        let (outline, derivation) = (Outline::of(text), Context::derivation());
+        let mut prober = Prober { link, is_in_transaction: self.is_in_transaction() };
+        let mut is_derived = false;
+        if let Some(derivation) = &derivation {
+            let outcome = match (&outline.steps[..], self.generation_for(derivation)) {
+                (steps, _) if steps.iter().all(|step| !matches!(step, Step::Select | Step::Other(_))) => Ok(()),
+                ([Step::Select], Ok(generation)) => {
+                    Box::pin(derive(&self.database, derivation, &mut prober, text, arguments, generation)).await
+                }
+                (_, Err(obstacle)) => Err(obstacle),
+                _ => Err(Obstacle::lasting("it runs a statement that is not one `SELECT`")),
+            };
+            is_derived = outcome.is_ok();
+            outcome.err().into_iter().for_each(|obstacle| derivation.obstruct(obstacle));
+        }
+        let has_writer = match self.database.has_writer(&outline.calls) {
+            _ if is_derived || !self.waits => false,
+            Some(has_writer) => has_writer,
+            None => Box::pin(self.database.ask_for_writer(&mut prober, &outline.calls)).await,
+        };
+        self.take_steps(&outline.steps, if has_writer { Written::Rows } else { Written::Nothing }, derivation)
+    }
+
+    /// In a transaction, only tokens from before its snapshot will do.
+    fn generation_for(&self, derivation: &Arc<Derivation>) -> Result<Option<u64>, Obstacle> {
+        match self.transaction.as_ref().map(|transaction| &transaction.begun_by) {
+            None => Ok(None),
+            Some(Some((load, generation))) if std::ptr::eq(load.as_ptr(), Arc::as_ptr(derivation)) => {
+                Ok(Some(*generation))
+            }
+            Some(_) => Err(Obstacle::lasting("it reads in a transaction that began before it")),
+        }
+    }
+
+    fn take_steps(&mut self, steps: &[Step], of_select: Written, derivation: Option<Arc<Derivation>>) -> Running {
+        let is_only_begin = steps == [Step::Begin] && self.transaction.is_none();
+        let mut running = Running { derivation, evictions: Evictions::default(), is_only_begin, ending: Vec::new() };
+        let mut committed = Written::Nothing;
+        for &step in steps {
+            let written = match step {
+                Step::Begin => {
+                    let load = running.derivation.as_ref();
+                    let begun_by = load.map(|load| (Arc::downgrade(load), load.cache.inner.following.generation()));
+                    let begin = || Transaction { open: OpenTransaction::begin(), written: Written::Nothing, begun_by };
+                    self.transaction.get_or_insert_with(begin);
+                    continue;
+                }
+                Step::Rollback => {
+                    self.rolled_back();
+                    continue;
+                }
+                Step::Commit => match self.transaction.take() {
+                    Some(Transaction { open, written, .. }) => {
+                        running.ending.push(open);
+                        written
+                    }
+                    // It may end one that this session has not seen begin.
+                    None => Written::Rows,
+                },
+                Step::Savepoint => continue,
+                Step::Select => of_select,
+                Step::Other(written) => written,
+            };
+            let total = self.transaction.as_mut().map_or(&mut committed, |transaction| &mut transaction.written);
+            *total = written.max(*total);
+        }
+        if committed == Written::Catalog {
+            self.database.forget_writers();
+        }
+        running.evictions.expect(&self.database, committed, self.waits);
+        running
+    }
+
+    /// Call it when the statement's whole answer has come, or its error. It may run one statement of its own.
+    pub async fn after(&mut self, link: &mut impl Link, running: Running, has_succeeded: bool) -> Evictions {
+        let Running { derivation, mut evictions, is_only_begin, ending } = running;
+        // After a failure they are dropped, since the commit may still be on its way.
+        if has_succeeded {
+            evictions.repeats.extend(ending.into_iter().flat_map(OpenTransaction::end));
+        } else {
+            // The body may turn the error into a value.
+            derivation.iter().for_each(|derivation| derivation.obstruct(Obstacle::Passing));
+            if is_only_begin {
+                self.rolled_back();
+            }
+        }
+        if evictions.needs_barrier() && self.transaction.is_none() {
+            Box::pin(evictions.send_barrier(link)).await;
+        }
+        evictions
+    }
+
+    /// For a rollback that the driver queues without a wait, as when a transaction is dropped.
+    pub fn rolled_back(&mut self) {
+        if let Some(transaction) = self.transaction.take() {
+            transaction.open.end();
+        }
+    }
+
+    /// The application takes the connection bare. If that is in a transaction, its commit waits as after a write.
+    pub fn note_bare_use(&mut self) {
+        super::note_bare_use();
+        if let Some(transaction) = &mut self.transaction {
+            transaction.open.note_use();
+            transaction.written = transaction.written.max(Written::Rows);
+        }
+    }
+}
+
+crate::base::debug!(Session, |this| is_in_transaction: this.transaction.is_some());
+crate::base::debug!(Running);

@@ -1,0 +1,59 @@
+//! DDL that gives a statement another meaning.
+
+use super::*;
+
+const SHOWN: &str = "SELECT name FROM shown WHERE id = $1";
+
+impl App {
+    /// Another application runs the statement, so only the follower can notice it.
+    async fn assert_notices(&self, postgres: &Postgres, query: &str, ddl: &str, expected: &str) {
+        assert_ne!(self.cached(async || self.copy(query, 1).await).await, expected);
+        postgres.sql(ddl);
+        until(ddl, async || self.copy(query, 1).await == expected).await;
+    }
+}
+
+#[tokio::test]
+async fn a_replaced_view_and_a_new_policy_are_analysed_again() {
+    let stage = Stage::new(
+        "CREATE VIEW shown AS SELECT 1::int8 AS id, 'nobody' AS name;
+         CREATE ROLE app LOGIN; GRANT ALL ON users, posts, shown TO app",
+    );
+    let db = Pool::connect(&stage.postgres.url().replace("test@", "app@")).await.unwrap();
+    let app = App::new(stage.follower(), db).await;
+    let view = "CREATE OR REPLACE VIEW shown AS SELECT author_id AS id, title AS name FROM posts";
+    app.assert_notices(&stage.postgres, SHOWN, view, "Notes").await;
+    app.assert_evicts(SHOWN, 1, "UPDATE posts SET title = 'Odes' WHERE id = 10").await;
+
+    let policy = "ALTER TABLE users ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY busy ON users USING (EXISTS (SELECT FROM posts WHERE author_id = users.id AND title = 'Epic'))";
+    app.assert_notices(&stage.postgres, NAME, policy, "").await;
+    app.assert_evicts(NAME, 1, "UPDATE posts SET title = 'Epic' WHERE id = 10").await;
+}
+
+#[tokio::test]
+async fn ddl_through_the_pool_is_seen_by_the_next_read() {
+    let stage = Stage::new("CREATE VIEW shown AS SELECT id, name FROM users");
+    let app = stage.app().await;
+    app.assert_evicts(SHOWN, 1, "CREATE OR REPLACE VIEW shown AS SELECT id, upper(name) AS name FROM users").await;
+    app.assert_spares(&stage.postgres, SHOWN, 1, "CREATE TABLE unrelated (); CREATE INDEX ON users (name); ANALYZE")
+        .await;
+}
+
+#[tokio::test]
+async fn a_new_object_that_hides_an_old_one_evicts() {
+    const SHOUTED: &str = "SELECT upper(title::varchar) FROM posts WHERE author_id = $1";
+    let stage = Stage::new("");
+    let app = stage.app().await;
+    app.cached(async || app.copy(SHOUTED, 1).await).await;
+    stage.postgres.sql("CREATE FUNCTION upper(varchar) RETURNS text LANGUAGE sql RETURN 'mine'");
+    until("the function is noticed", async || {
+        !app.is_hit(app.copy(SHOUTED, 1)).await && stage.logged("calls upper") == 1
+    })
+    .await;
+
+    // The role's own schema comes first in the search path.
+    app.cached(async || app.text(NAME, 1).await).await;
+    stage.postgres.sql("CREATE SCHEMA test; CREATE TABLE test.users AS SELECT 1::int8 AS id, 'Twin' AS name");
+    stage.assert_refused(&app, async || app.text(NAME, 1).await, "a new table hides public.users").await;
+}

@@ -1,0 +1,1 @@
+CREATE TABLE notes (id int8 PRIMARY KEY);
