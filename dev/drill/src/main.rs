@@ -1,5 +1,6 @@
 //! The drills, each on loopback servers of its own. Run them through `scripts/drill`. `docs/internals/drill.md` describes them.
 
+mod auto;
 mod bus;
 mod follow;
 mod outage;
@@ -22,6 +23,9 @@ struct Arguments {
 enum Other {
     /// Checks that functions with `reads` follow plain SQL.
     Follow(follow::Plan),
+    /// Checks and measures `reads = auto`.
+    #[command(subcommand)]
+    Auto(auto::Task),
     /// Takes Redis away under load, and fails if memory, tasks or connections still grow at the end.
     Outage(outage::Arguments),
     /// Measures what one process costs a Cluster's bus.
@@ -32,6 +36,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let Arguments { plan, other } = Arguments::parse();
     match other {
         Some(Other::Follow(plan)) => follow::run(&plan),
+        Some(Other::Auto(task)) => auto::run(task),
         Some(Other::Outage(arguments)) => Ok(outage::run(arguments)?),
         Some(Other::Bus) => Ok(bus::run().map(|()| ExitCode::SUCCESS)?),
         None => {

@@ -13,8 +13,9 @@ use testkit::wait_for;
 use tokio::runtime::Runtime;
 
 use super::children;
+use super::derived::Derived;
 use super::pool::Pool;
-use super::readers::{ARCHIVED_ROWS, BOUND, MAX_LAG, ROWS, Reader, Tally, policy_showing, schema, view_showing};
+use super::readers::{ARCHIVED_ROWS, BOUND, MAX_LAG, ROWS, Read, Reader, Tally, policy_showing, schema, view_showing};
 
 const CACHES: u64 = 2;
 const TASKS: u64 = 32;
@@ -71,7 +72,7 @@ pub struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    pub fn new(kind: Kind, seed: u64, runtime: &'a Runtime) -> anyhow::Result<Self> {
+    pub fn new(kind: Kind, seed: u64, is_auto: bool, runtime: &'a Runtime) -> anyhow::Result<Self> {
         let (topology, primary) = (Topology::replicated(kind), Postgres::with(FOLLOWABLE));
         primary.sql(&schema());
         let standby = primary.replica(&["wal_retrieve_retry_interval=100ms"]);
@@ -85,7 +86,11 @@ impl<'a> Stage<'a> {
         let (tally, mut readers) = (Arc::<Tally>::default(), Vec::new());
         for number in 0..CACHES {
             let cache = runtime.block_on(builder(settings.clone()).build())?;
-            let reader = Arc::new(Reader { cache, pool: Pool::new(&primary.url(), 4), tally: Arc::clone(&tally) });
+            let derived =
+                if is_auto { Some(runtime.block_on(Derived::connect(&primary.url(), &cache, &tally))?) } else { None };
+            let reader =
+                Arc::new(Reader { cache, pool: Pool::new(&primary.url(), 4), derived, tally: Arc::clone(&tally) });
+            runtime.spawn(Arc::clone(&reader).write_for_ever(seed * CACHES + number));
             readers.push(Arc::clone(&reader));
             for task in 0..TASKS {
                 runtime.spawn(Arc::clone(&reader).read_for_ever((seed * CACHES + number) * TASKS + task));
@@ -190,7 +195,7 @@ impl<'a> Stage<'a> {
         let samples: Vec<i64> = (0..50).map(|_| self.random.i64(1..=ARCHIVED_ROWS)).collect();
         let read_samples = |least: i64| {
             for (reader, &id) in self.readers.iter().flat_map(|reader| samples.iter().map(move |id| (reader, id))) {
-                let version = wait_for("the database", || self.runtime.block_on(reader.archived(id)).ok());
+                let version = wait_for("the database", || self.runtime.block_on(reader.read(Read::Archived(id))).ok());
                 reader.judge(version, least, || format!("after a backfill: archived row {id}"));
             }
         };

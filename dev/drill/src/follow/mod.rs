@@ -2,6 +2,7 @@
 
 mod bench;
 mod children;
+mod derived;
 mod faults;
 mod pool;
 mod readers;
@@ -25,6 +26,9 @@ pub struct Plan {
     faults: usize,
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// The readers use `reads = auto`, and also write through their pools.
+    #[arg(long)]
+    auto: bool,
     #[command(subcommand)]
     other: Option<Other>,
 }
@@ -52,7 +56,7 @@ pub fn run(plan: &Plan) -> anyhow::Result<ExitCode> {
 
 fn drill(plan: &Plan, runtime: &Runtime) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(plan.topology != Kind::Memory, "the drill needs a Redis");
-    let mut stage = Stage::new(plan.topology, plan.seed, runtime)?;
+    let mut stage = Stage::new(plan.topology, plan.seed, plan.auto, runtime)?;
     for fault in faults::ALL.iter().cycle().take(plan.faults) {
         let before = stage.tally.violations.load(Relaxed);
         stage.strike(*fault);
@@ -66,7 +70,7 @@ fn drill(plan: &Plan, runtime: &Runtime) -> anyhow::Result<ExitCode> {
         [&tally.reads, &tally.loads, &tally.failed_reads, &tally.barriers, &tally.violations]
             .map(|count| count.load(Relaxed));
     println!("reads: {reads}\nloads: {loads}\nreads that failed with the database: {failed}");
-    println!("row updates: {}\nchecks after caught_up: {barriers}", tally.row_updates());
+    println!("row updates: {}\nchecks after caught_up or an own write: {barriers}", tally.row_updates());
     println!(
         "hits of other tables: {:.1}% before the backfills, {:.1}% during them",
         quiet * 100.0,

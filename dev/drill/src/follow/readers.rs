@@ -10,6 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::time::sleep;
 use tokio_postgres::Error;
 
+use super::derived::Derived;
 use super::pool::Pool;
 
 pub const ROWS: i64 = 500;
@@ -71,9 +72,21 @@ impl Tally {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Read {
+    Item(i64),
+    Copy(i64),
+    Link(i64),
+    Family(i64),
+    View(&'static str),
+    Archived(i64),
+}
+
 pub struct Reader {
     pub cache: Cache,
     pub pool: Pool,
+    /// With `--auto`, it takes the place of the functions here.
+    pub derived: Option<Derived>,
     pub tally: Arc<Tally>,
 }
 
@@ -109,7 +122,7 @@ impl Reader {
 
     /// The tally leaves it out, so that the share of hits is that of the other tables.
     #[cacheable(key = "archived:<id>", reads = [archive(id = id)], cache = self.cache)]
-    pub async fn archived(&self, id: i64) -> Result<i64, Error> {
+    async fn archived(&self, id: i64) -> Result<i64, Error> {
         Ok(self.pool.numbers(&format!("SELECT version FROM archive WHERE id = {id}")).await?[0])
     }
 
@@ -118,20 +131,30 @@ impl Reader {
         Ok(self.pool.numbers(query).await?[0])
     }
 
+    pub async fn read(&self, read: Read) -> anyhow::Result<i64> {
+        if let Some(derived) = &self.derived {
+            return Ok(derived.read(read).await?);
+        }
+        Ok(match read {
+            Read::Item(id) => self.item(id).await?,
+            Read::Copy(id) => self.copy(id).await?,
+            Read::Link(id) => self.link(id).await?.1,
+            Read::Family(family) => self.family(family).await?,
+            Read::View(view) => self.view(view).await?,
+            Read::Archived(id) => self.archived(id).await?,
+        })
+    }
+
     async fn check(&self, kind: u8, id: i64, versions: &[i64], promise: &str) {
         let family = id % GROUPS;
-        let (answer, least) = match kind {
-            _ if id >= ROWS => {
-                (self.view(if id == ROWS { "by_view" } else { "by_policy" }).await, versions[id as usize])
-            }
-            0 => (self.item(id).await, versions[id as usize]),
-            1 => (self.copy(id).await, versions[id as usize]),
-            2 => (self.link(id).await.map(|(_, version)| version), versions[id as usize]),
-            _ => (
-                self.family(family).await,
-                versions[family as usize..ROWS as usize].iter().step_by(GROUPS as usize).sum(),
-            ),
+        let (read, least) = match kind {
+            _ if id >= ROWS => (Read::View(if id == ROWS { "by_view" } else { "by_policy" }), versions[id as usize]),
+            0 => (Read::Item(id), versions[id as usize]),
+            1 => (Read::Copy(id), versions[id as usize]),
+            2 => (Read::Link(id), versions[id as usize]),
+            _ => (Read::Family(family), versions[family as usize..ROWS as usize].iter().step_by(GROUPS as usize).sum()),
         };
+        let answer = self.read(read).await;
         let Ok(version) = answer else {
             self.tally.failed_reads.fetch_add(1, Relaxed);
             return sleep(WITNESS_INTERVAL).await;
@@ -173,6 +196,20 @@ impl Reader {
                     self.tally.barriers.fetch_add(1, Relaxed);
                 }
                 earlier = versions;
+            }
+            sleep(WITNESS_INTERVAL).await;
+        }
+    }
+
+    /// A write through the pool is seen at once, whatever has become of the follower.
+    pub async fn write_for_ever(self: Arc<Self>, seed: u64) {
+        let (Some(derived), mut random) = (&self.derived, fastrand::Rng::with_seed(seed)) else { return };
+        loop {
+            let (id, mut versions) = (random.i64(0..ROWS), vec![0; ROWS as usize]);
+            if let Ok(version) = derived.raise(id).await {
+                versions[id as usize] = version;
+                self.check(random.u8(..KINDS), id, &versions, "after its own write").await;
+                self.tally.barriers.fetch_add(1, Relaxed);
             }
             sleep(WITNESS_INTERVAL).await;
         }
