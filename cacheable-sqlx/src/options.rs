@@ -1,10 +1,11 @@
 //! The pool's options, which are sqlx's.
 
 use std::fmt;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use cacheable_runtime::driver::{Database, note_bare_use};
+use cacheable_runtime::driver::{Database, expected, note_bare_use};
 use futures_util::future::BoxFuture;
 use log::LevelFilter;
 use sqlx::pool::PoolConnectionMetadata;
@@ -102,7 +103,7 @@ impl PoolOptions {
     /// As in sqlx.
     pub async fn connect_with(self, options: PgConnectOptions) -> sqlx::Result<Pool> {
         let (inner, finish) = self.with_hooks();
-        inner.connect_with(options).await.map(finish)
+        expected(pin!(inner.connect_with(options))).await.map(finish)
     }
 
     /// Makes the pool, which connects when it is first used.

@@ -23,6 +23,8 @@ pub(super) struct Facts {
     pub is_utf8: bool,
     /// Those under which different texts can be equal.
     pub loose_collations: Vec<u32>,
+    /// The users' functions that `to_json` and its kind call for some type, though no statement names them.
+    pub json_casts: Vec<String>,
     /// Of enums.
     pub labels: BTreeMap<u32, String>,
     pub operators: BTreeMap<u32, Operator>,

@@ -12,6 +12,8 @@ WITH RECURSIVE attributes AS (
 SELECT json_strip_nulls(json_build_object(
     'is_utf8', getdatabaseencoding() = 'UTF8',
     'loose_collations', ARRAY(SELECT oid::int8 FROM pg_collation WHERE NOT collisdeterministic),
+    'json_casts', ARRAY(SELECT proname FROM pg_cast c JOIN pg_proc p ON p.oid = castfunc JOIN pg_language l ON l.oid = prolang
+        WHERE c.oid >= 16384 AND casttarget = 'json'::regtype AND (lanname NOT IN ('c', 'internal') OR provolatile <> 'i')),
     'labels', (SELECT json_object_agg(oid, enumlabel) FROM pg_enum WHERE oid = ANY ({labels})),
     'operators', (SELECT json_object_agg(o.oid, json_build_object(
             'function', oprcode::oid::int8, 'sql', format('OPERATOR(%I.%s)', nspname, oprname)))

@@ -100,6 +100,11 @@ pub(super) fn doubts(root: &Node<'_>, facts: &Facts, given: Given<'_>) -> Vec<Do
         };
         all.push(Doubt { name: name.to_owned(), what: what.to_owned() });
     }
+    let builds_json = root.all().iter().any(|node| node.kind == "JSONCONSTRUCTOREXPR")
+        || facts.functions.values().any(|function| function.volatility == 's' && function.name.contains("json"));
+    for name in facts.json_casts.iter().filter(|_| builds_json) {
+        all.push(Doubt { name: name.clone(), what: format!("builds JSON, which can call the cast {name}") });
+    }
     all.sort_unstable();
     all.dedup();
     all

@@ -19,24 +19,22 @@ thread_local! {
 #[derive(Default)]
 pub(crate) struct WakeWatch {
     has_strayed: AtomicBool,
+    /// Tokio wakes a task that has used up its budget, though it has waited for nothing. That can come after a later poll.
+    has_run_out_of_budget: AtomicBool,
 }
 
 struct WatchingWaker {
     watch: Arc<WakeWatch>,
     inner: Waker,
-    /// Tokio wakes a task that has used up its budget, though it has waited for nothing.
-    is_out_of_budget: AtomicBool,
 }
 
 struct ExpectedWaker(Waker);
 
 impl WakeWatch {
     pub fn poll<F: Future>(self: &Arc<Self>, future: Pin<&mut F>, context: &Context<'_>) -> Poll<F::Output> {
-        let (watch, inner) = (Arc::clone(self), context.waker().clone());
-        let watching = Arc::new(WatchingWaker { watch, inner, is_out_of_budget: AtomicBool::new(false) });
-        let waker = Waker::from(Arc::clone(&watching));
+        let waker = Waker::from(Arc::new(WatchingWaker { watch: Arc::clone(self), inner: context.waker().clone() }));
         let poll = while_set(&WATCH, Arc::as_ptr(self).addr(), || future.poll(&mut Context::from_waker(&waker)));
-        watching.is_out_of_budget.store(!tokio::task::coop::has_budget_remaining(), Relaxed);
+        self.has_run_out_of_budget.fetch_or(!tokio::task::coop::has_budget_remaining(), Relaxed);
         poll
     }
 
@@ -53,7 +51,7 @@ impl Wake for WatchingWaker {
     fn wake(self: Arc<Self>) {
         // A combinator such as `join_all` wakes itself while it is polled.
         let is_from_inside = WATCH.get() == Arc::as_ptr(&self.watch).addr();
-        if !(IS_EXPECTED_WAKE.get() || is_from_inside || self.is_out_of_budget.load(Relaxed)) {
+        if !(IS_EXPECTED_WAKE.get() || is_from_inside || self.watch.has_run_out_of_budget.load(Relaxed)) {
             self.watch.note_strayed();
         }
         self.inner.wake_by_ref();

@@ -96,16 +96,16 @@ impl Analyses {
                 return Ok(newer);
             }
             let turn = self.analyst.begin(desk).await.map_err(Obstacle::Lasting)?;
-            // DDL is rare, so what it makes necessary is not counted.
-            if fingerprints.is_none() && !derivation.is_explained() {
-                derivation.function().deriving.count_analysis(config.clock.now());
-            }
             let type_ids = question.type_ids.to_vec();
             let Answer { analysis, server } = turn.analyse(question).await.map_err(|problem| {
                 let may_quote = config.logs_keys || derivation.is_explained();
                 let problem = if may_quote { problem.to_string() } else { "set `log_keys` to see why".to_owned() };
                 Obstacle::Lasting(format!("PostgreSQL did not parse a statement for its analysis: {problem}"))
             })?;
+            // DDL is rare, so what it makes necessary is not counted.
+            if fingerprints.is_none() && !derivation.is_explained() {
+                derivation.function().deriving.count_analysis(config.clock.now());
+            }
             check(server)?;
             let mut kept = Kept { analysis, type_ids, fingerprints: None, hidden: None, made_at: CoarseInstant::now() };
             if let Some(earlier) = earlier {

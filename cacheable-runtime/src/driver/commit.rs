@@ -1,6 +1,6 @@
 //! The wait after a commit, which lets the writer read its own write.
 
-use std::sync::{Arc, LazyLock, Once};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
@@ -15,11 +15,11 @@ use crate::state::{Cache, InvalidationsByCache};
 
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
-/// It need not wait for a standby. On a replica it gives no row, and nothing has been written.
+/// It need not wait for a standby. It gives no row on a replica or in a transaction, where nothing has been committed.
 static BARRIER: LazyLock<String> = LazyLock::new(|| {
     format!(
         "SELECT pg_current_xact_id(), {RUN}, pg_logical_emit_message(true, '{MESSAGE_PREFIX}', ''::text),
-            set_config('synchronous_commit', 'local', true) WHERE NOT pg_is_in_recovery()"
+            set_config('synchronous_commit', 'local', true) WHERE NOT pg_is_in_recovery() AND statement_timestamp() = now()"
     )
 });
 
@@ -39,7 +39,7 @@ pub struct Evictions {
 
 impl Evictions {
     pub(super) fn expect(&mut self, database: &Database, written: Written, waits: bool) {
-        (self.written, self.waits) = (written, waits);
+        (self.written, self.waits) = (written.max(self.written), waits);
         if waits && written != Written::Nothing {
             let current = Cache::current();
             let current = current.as_ref().map(|cache| &cache.inner.following);
@@ -53,23 +53,12 @@ impl Evictions {
 
     /// Any role may commit a message, so the process needs no `follow`.
     pub(super) async fn send_barrier(&mut self, link: &mut impl Link) {
-        match timeout_at(self.deadline(), link.rows(&BARRIER, &[])).await {
-            Ok(Ok(rows)) => match rows.first().map(Vec::as_slice) {
-                Some([Some(id), Some(run), ..]) => {
-                    self.barrier =
-                        id.parse::<u64>().ok().map(|id| Barrier { transaction: id as u32, run: run.clone() });
-                }
-                _ => self.followers.clear(),
-            },
-            Ok(Err(error)) if error.to_string().contains("pg_logical_emit_message") => {
-                static WARNING: Once = Once::new();
-                WARNING.call_once(|| {
-                    tracing::warn!(
-                        "commits wait longer than they must: give the pool's role EXECUTE on `pg_logical_emit_message`"
-                    )
-                });
+        let Ok(Ok(rows)) = timeout_at(self.deadline(), link.rows(&BARRIER, &[])).await else { return };
+        match rows.first().map(Vec::as_slice) {
+            Some([Some(id), Some(run), ..]) => {
+                self.barrier = id.parse::<u64>().ok().map(|id| Barrier { transaction: id as u32, run: run.clone() });
             }
-            _ => {}
+            _ => self.followers.clear(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! What is known of one pool: its server, how its connections are set up, and which of its functions can write.
 
 use std::borrow::Cow;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::{Link, Session};
 use crate::base::CoarseInstant;
 use crate::follow::postgres::{CLUSTER, RUN};
 use crate::follow::status::derived::Server;
+use crate::follow::status::set_up;
 use crate::state::derivation::Obstacle;
 
 /// The settings that can change what a statement means, or its answer.
@@ -32,6 +34,8 @@ const SETTINGS: [&str; 10] = [
 /// A function can be made volatile later.
 const FUNCTIONS_TTL: Duration = Duration::from_secs(60);
 const MAX_FUNCTIONS: usize = 10_000;
+const LACKS_BARRIER: &str = "SELECT 1 FROM pg_proc WHERE proname = 'pg_logical_emit_message'
+    AND proargtypes[2] = 'text'::regtype AND NOT has_function_privilege(oid, 'EXECUTE')";
 
 /// Only in a transaction's first statement are the two times the same, and only with the simple protocol.
 static STATE: LazyLock<String> = LazyLock::new(|| {
@@ -46,8 +50,10 @@ static STATE: LazyLock<String> = LazyLock::new(|| {
 pub struct Database(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
-    /// The role and the settings of its first connection.
-    set_up: OnceLock<Vec<String>>,
+    /// The role and the settings of its first connection, and the name that they have together.
+    set_up: OnceLock<(Vec<String>, Arc<str>)>,
+    /// Its role may not commit a message.
+    pub lacks_barrier: AtomicBool,
     /// That of its newest connection.
     pub server: RwLock<Server>,
     /// By name: whether it is a volatile function of the user's. The time is that of the oldest answer.
@@ -79,14 +85,20 @@ impl Database {
     /// The cache opens one connection of its own while it analyses statements. `url` gives the pool's server and login, in any
     /// form that `Builder::follow` takes. It is called for each connection, so a password can change.
     pub fn new(url: impl Fn() -> String + Send + Sync + 'static) -> Self {
-        let (set_up, server, writers) = Default::default();
-        Self(Arc::new(Shared { set_up, server, writers, analyses: Analyses::new(Box::new(url)) }))
+        let (set_up, lacks_barrier, server, writers) = Default::default();
+        Self(Arc::new(Shared { set_up, lacks_barrier, server, writers, analyses: Analyses::new(Box::new(url)) }))
     }
 
     /// Call it for each new connection, once the application has set that up.
     pub async fn connected(&self, link: &mut impl Link) {
         let Some(State { server, set_up, .. }) = State::of(link).await else { return };
-        self.0.set_up.get_or_init(|| set_up);
+        self.first_set_up(&set_up);
+        let lacks_barrier = link.rows(LACKS_BARRIER, &[]).await.is_ok_and(|rows| !rows.is_empty());
+        if !self.0.lacks_barrier.swap(lacks_barrier, Relaxed) && lacks_barrier {
+            tracing::warn!(
+                "commits wait longer than they must: give the pool's role EXECUTE on `pg_logical_emit_message`"
+            );
+        }
         if self.0.server.read().run != server.run {
             let cluster = link.rows(CLUSTER, &[]).await.ok().and_then(|mut rows| rows.pop()?.pop()??.parse().ok());
             *self.0.server.write() = Server { cluster, ..server };
@@ -108,7 +120,7 @@ impl Database {
         const TEMPORARY: &str = "SELECT 1 FROM pg_class WHERE relnamespace = pg_my_temp_schema() LIMIT 1";
         let state = State::of(prober.link).await.ok_or(Obstacle::Passing)?;
         let names = ["role"].into_iter().chain(SETTINGS);
-        let mut pairs = names.zip(self.0.set_up.get_or_init(|| state.set_up.clone())).zip(&state.set_up);
+        let mut pairs = names.zip(self.first_set_up(&state.set_up)).zip(&state.set_up);
         if let Some(((name, _), _)) = pairs.find(|((_, first), own)| first != own) {
             return Err(Obstacle::Lasting(format!(
                 "its connection has another `{name}` than the pool's first one had"
@@ -125,9 +137,18 @@ impl Database {
         Ok(Server { cluster, ..state.server })
     }
 
+    fn first_set_up(&self, of_connection: &[String]) -> &[String] {
+        &self.0.set_up.get_or_init(|| (of_connection.to_vec(), set_up::register(of_connection))).0
+    }
+
+    pub(super) fn set_up_name(&self) -> &str {
+        self.0.set_up.get().map_or("", |(_, name)| name)
+    }
+
     /// Makes another connection like those of the pool, until its transaction ends.
     pub(super) fn set_up_sql(&self) -> String {
-        let pairs = ["role"].into_iter().chain(SETTINGS).zip(self.0.set_up.get().into_iter().flatten());
+        let pairs =
+            ["role"].into_iter().chain(SETTINGS).zip(self.0.set_up.get().into_iter().flat_map(|(values, _)| values));
         let calls: Vec<String> =
             pairs.map(|(name, value)| format!("set_config('{name}', {}, true)", escape_literal(value))).collect();
         format!("SELECT {}", calls.join(", "))

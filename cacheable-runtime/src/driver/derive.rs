@@ -154,7 +154,7 @@ impl<'a, L: Link> Statement<'a, L> {
             let mut fingerprints = None;
             if let Some(kept) = kept.as_ref().filter(|_| !is_expired) {
                 let analysis = kept.analysis(derivation.trusts()).map_err(Obstacle::Lasting)?;
-                let grants = tokens.get(&dependencies_of(analysis)).await;
+                let grants = tokens.get(&dependencies_of(analysis, database.set_up_name())).await;
                 let of_definitions: Vec<Grant> =
                     grants.iter().take(analysis.relations.len() + 1).cloned().collect::<Result<_, _>>()?;
                 fingerprints = Some(of_definitions.iter().map(|grant| grant.fingerprint).collect());
@@ -190,13 +190,16 @@ impl<'a, L: Link> Statement<'a, L> {
 }
 
 /// That of the routines, that of each relation's definition, and then that of each reference's rows.
-fn dependencies_of(analysis: &Analysis) -> Vec<Dependency> {
+fn dependencies_of(analysis: &Analysis, set_up: &str) -> Vec<Dependency> {
     let definition = |relation: &TableName| Dependency {
         table: TableName { schema: None, name: relation.name.clone() },
         subject: Subject::Definition,
         ..Dependency::default()
     };
     let of_rows = analysis.references.iter().map(|reference| reference.dependency(&reference.conditions));
-    let routines = Dependency { subject: Subject::Routines, ..Dependency::default() };
-    [routines].into_iter().chain(analysis.relations.iter().map(definition)).chain(of_rows).collect()
+    [Dependency::of_routines(set_up)]
+        .into_iter()
+        .chain(analysis.relations.iter().map(definition))
+        .chain(of_rows)
+        .collect()
 }

@@ -1,5 +1,6 @@
 //! One connection, for as long as it is lent: its transaction, and what each statement means for the cache.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use super::commit::Evictions;
@@ -9,6 +10,8 @@ use super::statement::{Outline, Step, Written};
 use super::{Database, Link};
 use crate::state::derivation::Obstacle;
 use crate::state::{Context, Derivation, OpenTransaction};
+
+const OUTSIDE_TRANSACTION: &str = "SELECT 1 WHERE statement_timestamp() = now()";
 
 /// One connection of a driver, from when it is lent until it is given back.
 pub struct Session {
@@ -29,8 +32,9 @@ struct Transaction {
 pub struct Running {
     derivation: Option<Arc<Derivation>>,
     evictions: Evictions,
-    /// If it fails, no transaction has begun.
-    is_only_begin: bool,
+    /// If it fails, only the server knows whether it got that far.
+    has_begin: bool,
+    is_cut_short: bool,
     /// It commits these. Until it has, their tasks can still add evictions.
     ending: Vec<OpenTransaction>,
 }
@@ -66,9 +70,11 @@ impl Session {
         let has_writer = match self.database.has_writer(&outline.calls) {
             _ if is_derived || !self.waits => false,
             Some(has_writer) => has_writer,
+            // A query of our own would take the snapshot before a `SET TRANSACTION` or a `LOCK`.
+            None if outline.steps.len() > 1 => true,
             None => Box::pin(self.database.ask_for_writer(&mut prober, &outline.calls)).await,
         };
-        self.take_steps(&outline.steps, if has_writer { Written::Rows } else { Written::Nothing }, derivation)
+        self.take_steps(&outline, if has_writer { Written::Rows } else { Written::Nothing }, derivation)
     }
 
     /// In a transaction, only tokens from before its snapshot will do.
@@ -82,11 +88,17 @@ impl Session {
         }
     }
 
-    fn take_steps(&mut self, steps: &[Step], of_select: Written, derivation: Option<Arc<Derivation>>) -> Running {
-        let is_only_begin = steps == [Step::Begin] && self.transaction.is_none();
-        let mut running = Running { derivation, evictions: Evictions::default(), is_only_begin, ending: Vec::new() };
+    fn take_steps(
+        &mut self,
+        outline: &Outline<'_>,
+        of_select: Written,
+        derivation: Option<Arc<Derivation>>,
+    ) -> Running {
+        let (has_begin, is_cut_short) = (outline.steps.contains(&Step::Begin), outline.is_cut_short);
+        let mut running =
+            Running { derivation, evictions: Evictions::default(), has_begin, is_cut_short, ending: Vec::new() };
         let mut committed = Written::Nothing;
-        for &step in steps {
+        for &step in &outline.steps {
             let written = match step {
                 Step::Begin => {
                     let load = running.derivation.as_ref();
@@ -121,20 +133,25 @@ impl Session {
         running
     }
 
-    /// Call it when the statement's whole answer has come, or its error. It may run one statement of its own.
+    /// Call it when the statement's whole answer has come, or its error. It may run statements of its own.
     pub async fn after(&mut self, link: &mut impl Link, running: Running, has_succeeded: bool) -> Evictions {
-        let Running { derivation, mut evictions, is_only_begin, ending } = running;
+        let Running { derivation, mut evictions, has_begin, is_cut_short, ending } = running;
         // After a failure they are dropped, since the commit may still be on its way.
         if has_succeeded {
             evictions.repeats.extend(ending.into_iter().flat_map(OpenTransaction::end));
         } else {
             // The body may turn the error into a value.
             derivation.iter().for_each(|derivation| derivation.obstruct(Obstacle::Passing));
-            if is_only_begin {
-                self.rolled_back();
-            }
         }
-        if evictions.needs_barrier() && self.transaction.is_none() {
+        if (is_cut_short || (has_begin && !has_succeeded))
+            && self.transaction.is_some()
+            && Box::pin(link.rows(OUTSIDE_TRANSACTION, &[])).await.is_ok_and(|rows| !rows.is_empty())
+            && let Some(Transaction { open, written, .. }) = self.transaction.take()
+        {
+            evictions.repeats.extend(open.end());
+            evictions.expect(&self.database, written, self.waits);
+        }
+        if evictions.needs_barrier() && self.transaction.is_none() && !self.database.0.lacks_barrier.load(Relaxed) {
             Box::pin(evictions.send_barrier(link)).await;
         }
         evictions

@@ -32,6 +32,8 @@ pub(super) struct Outline<'a> {
     pub steps: SmallVec<[Step; 2]>,
     /// Each name before a `(` in a `SELECT`, as the catalog would spell it. Keywords such as `in` are among them.
     pub calls: SmallVec<[Cow<'a, str>; 8]>,
+    /// The text may have more steps.
+    pub is_cut_short: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +63,7 @@ impl<'a> Outline<'a> {
             outline.steps.extend_from_slice(steps);
             // The body of such a function has semicolons, and an `END` that commits nothing.
             if rest.filter(|token| token.is(&["atomic"])).count() > 0 && first.is(&["create"]) {
+                outline.is_cut_short = true;
                 break;
             }
         }

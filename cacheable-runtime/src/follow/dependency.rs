@@ -74,7 +74,7 @@ pub(crate) enum Subject {
     Rows,
     /// The definition of each table and view of that name, in every schema.
     Definition,
-    /// All the users' functions, operators, casts and enums. It has no table.
+    /// All the users' functions, operators, casts and enums, and text search. In place of a table, it names a pool's set-up.
     Routines,
 }
 
@@ -106,6 +106,15 @@ impl Read {
 }
 
 impl Dependency {
+    pub(crate) fn of_routines(set_up: &str) -> Self {
+        let table = TableName { schema: None, name: set_up.to_owned() };
+        Self { table, subject: Subject::Routines, ..Self::default() }
+    }
+
+    pub(crate) fn into_set_up(self) -> Option<String> {
+        (self.subject == Subject::Routines && !self.table.name.is_empty()).then_some(self.table.name)
+    }
+
     pub fn name(&self) -> String {
         serde_json::to_string(self).unwrap_or_default()
     }

@@ -46,7 +46,7 @@ pub(crate) enum Gap {
     BrokenKey,
     OtherCache,
     TooMany,
-    /// `reads = auto` has refused the body, which may have written or seen uncommitted rows. So no other call may have the value.
+    /// A driver has shown that the body may have written, or seen uncommitted rows. So no other call may have the value.
     Underived,
     /// The value is one tenant's, so no other call may have it either.
     TenantInShared,

@@ -57,3 +57,56 @@ async fn a_new_object_that_hides_an_old_one_evicts() {
     stage.postgres.sql("CREATE SCHEMA test; CREATE TABLE test.users AS SELECT 1::int8 AS id, 'Twin' AS name");
     stage.assert_refused(&app, async || app.text(NAME, 1).await, "a new table hides public.users").await;
 }
+
+#[tokio::test]
+async fn a_changed_text_search_evicts_and_a_cast_to_json_is_refused() {
+    const WORDS: &str = "SELECT to_tsvector('words', title)::text FROM posts WHERE author_id = $1";
+    const JSON: &str = "SELECT to_json(ROW(name)::label)::text FROM users WHERE id = $1";
+    let stage = Stage::new("CREATE TEXT SEARCH CONFIGURATION words (COPY = english); CREATE TYPE label AS (name text)");
+    let app = stage.app().await;
+    let mapping = "ALTER TEXT SEARCH CONFIGURATION words ALTER MAPPING FOR asciiword WITH simple";
+    app.assert_notices(&stage.postgres, WORDS, mapping, "'notes':1").await;
+
+    app.cached(async || app.text(JSON, 1).await).await;
+    stage.postgres.sql(
+        "CREATE FUNCTION counted(label) RETURNS json LANGUAGE sql RETURN (SELECT to_json(count(*)) FROM posts);
+         CREATE CAST (label AS json) WITH FUNCTION counted",
+    );
+    stage.assert_refused(&app, async || app.text(JSON, 1).await, "trusts = [counted]").await;
+}
+
+#[tokio::test]
+async fn an_entry_does_not_outlive_a_deploy_with_another_search_path() {
+    let stage = Stage::new(
+        "CREATE SCHEMA v2; CREATE TABLE v2.users (id int8 PRIMARY KEY, name text); INSERT INTO v2.users VALUES (1, 'Ava');
+         ALTER PUBLICATION cacheable ADD TABLE v2.users; ALTER ROLE test SET search_path = v1, public",
+    );
+    let App { cache: _follower, db, .. } = {
+        let old = stage.app().await;
+        assert_eq!(old.cached(async || old.text(NAME, 1).await).await, "Ada");
+        old
+    };
+    db.close().await;
+    drop(db);
+    stage.postgres.sql("ALTER ROLE test SET search_path = v2, public");
+    let new = App::new(stage.reader(), Pool::connect(&stage.postgres.url()).await.unwrap()).await;
+    assert_eq!(new.text(NAME, 1).await, "Ava");
+    assert_eq!(new.cached(async || new.text(NAME, 1).await).await, "Ava");
+}
+
+#[tokio::test]
+async fn calls_before_a_migration_do_not_use_up_the_analyses() {
+    let stage = Stage::new("");
+    let app = stage.app().await;
+    for _ in 0..300 {
+        shown(&app).await.unwrap_err();
+    }
+    stage.postgres.sql("CREATE VIEW shown AS SELECT id, name FROM users");
+    assert_eq!(app.cached(async || shown(&app).await.unwrap()).await, "Ada");
+}
+
+#[cacheable(key = "shown", reads = auto, cache = app.cache, ignore(app))]
+async fn shown(app: &App) -> sqlx::Result<String> {
+    app.loads.fetch_add(1, SeqCst);
+    sqlx::query_scalar(SHOWN).bind(1_i64).fetch_one(&app.db).await
+}

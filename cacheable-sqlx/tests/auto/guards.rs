@@ -2,7 +2,7 @@
 
 use cacheable_sqlx::PoolOptions;
 use sqlx::{Executor, PgPool};
-use tokio::sync::Barrier;
+use tokio::sync::{Barrier, OnceCell};
 
 use super::*;
 
@@ -20,6 +20,13 @@ impl App {
             tokio::spawn(async {}).await.unwrap();
         }
         self.select(NAME, id).await
+    }
+
+    #[cacheable(key = "connects", reads = auto, ignore(db, url), cache = self.cache)]
+    async fn connects(&self, db: &OnceCell<Pool>, url: &str) -> String {
+        self.loads.fetch_add(1, SeqCst);
+        let db = db.get_or_try_init(|| Pool::connect(url)).await.unwrap();
+        sqlx::query_scalar(NAME).bind(1_i64).fetch_one(db).await.unwrap()
     }
 
     #[cacheable(key = "bare", reads = auto, cache = self.cache)]
@@ -142,4 +149,11 @@ async fn values_in_the_text_cost_a_bounded_number_of_analyses() {
     .await;
     assert!((256..400).contains(&id), "{id}");
     app.cached(async || app.copy(BYLINE, 10).await).await;
+}
+
+#[tokio::test]
+async fn a_body_may_connect_its_pool() {
+    let stage = Stage::new("");
+    let (app, db, url) = (stage.app().await, OnceCell::new(), stage.postgres.url());
+    assert_eq!(app.cached(async || app.connects(&db, &url).await).await, "Ada");
 }

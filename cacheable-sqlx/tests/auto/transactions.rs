@@ -74,6 +74,11 @@ impl Unit {
     async fn name(&mut self, id: i64) -> String {
         sqlx::query_scalar(NAME).bind(id).fetch_one(&mut *self.0).await.unwrap()
     }
+
+    #[cacheable(key = "by key:<id>", local = "1h", cache = self.1)]
+    async fn name_by_key(&mut self, id: i64) -> String {
+        sqlx::query_scalar(NAME).bind(id).fetch_one(&mut *self.0).await.unwrap()
+    }
 }
 
 #[tokio::test]
@@ -94,8 +99,9 @@ async fn calls_in_a_transaction_skip_the_cache_and_store_nothing() {
         .in_other_task(async |app| (assert_eq!(app.name_on_any(&mut *transaction, 1).await, "Ava"), transaction).1)
         .await;
     let mut unit = Unit(transaction, app.cache.clone());
-    let unit = app.in_other_task(async |_| (assert_eq!(unit.name(1).await, "Ava"), unit).1).await;
-    drop(unit);
+    let mut unit = app.in_other_task(async |_| (assert_eq!(unit.name(1).await, "Ava"), unit).1).await;
+    drop(app.in_other_task(async |_| (assert_eq!(unit.name_by_key(1).await, "Ava"), unit).1).await);
+    assert_eq!(app.name_by_key(1).await, "Ada");
     assert_eq!(stage.logged("a transaction that began before it"), 1);
     assert_eq!((app.is_hit(app.copy(NAME, 1)).await, app.name_on_any(&app.db, 1).await), (true, "Ada".to_owned()));
 
@@ -193,4 +199,39 @@ async fn a_write_neither_hangs_nor_fails_for_a_follower_that_is_stuck() {
     assert_eq!(app.copy(NAME, 1).await, "Ava");
     replica.sql("SELECT pg_wal_replay_resume()");
     assert_eq!(app.cached(async || app.copy(NAME, 2).await).await, "Bo");
+}
+
+#[tokio::test]
+async fn a_text_that_leaves_no_transaction_open_does_not_hide_later_writes() {
+    let stage = Stage::new("");
+    let app = stage.app().await;
+    let mut connection = app.db.acquire().await.unwrap();
+    let cut_short = "BEGIN; CREATE TABLE a (b int, c int, atomic int); UPDATE users SET name = 'Ava'; COMMIT";
+    for (text, name) in [("BEGIN; nonsense", "Ada"), (cut_short, "Ava")] {
+        app.cached(async || app.copy(NAME, 1).await).await;
+        assert_eq!(connection.execute(text).await.is_ok(), text == cut_short);
+        assert_eq!(app.copy(NAME, 1).await, name);
+        app.cached(async || app.copy(NAME, 1).await).await;
+    }
+}
+
+#[tokio::test]
+async fn the_pools_own_statements_leave_a_transaction_as_it_is() {
+    let stage = Stage::new("CREATE ROLE app LOGIN; GRANT ALL ON users TO app");
+    let app = stage.app().await;
+    let mut transaction = app.db.begin().await.unwrap();
+    transaction.execute("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; SELECT count(*) FROM users").await.unwrap();
+    transaction.commit().await.unwrap();
+
+    stage.postgres.sql("UPDATE pg_proc SET proacl = '{test=X/test}' WHERE proname = 'pg_logical_emit_message'");
+    let limited = Pool::connect(&stage.postgres.url().replace("test@", "app@")).await.unwrap();
+    assert_eq!(stage.logged("give the pool's role EXECUTE"), 1);
+    for db in [&app.db, &limited] {
+        let mut connection = db.acquire().await.unwrap();
+        connection.bare().execute("BEGIN; SET LOCAL synchronous_commit = remote_write").await.unwrap();
+        connection.execute(RENAME).await.unwrap();
+        let setting: String = sqlx::query_scalar("SHOW synchronous_commit").fetch_one(&mut *connection).await.unwrap();
+        assert_eq!(setting, "remote_write");
+        connection.execute("COMMIT").await.unwrap();
+    }
 }

@@ -18,7 +18,7 @@ use crate::inputs::{Dependencies, Gap, Inputs, ReadSet};
 use crate::invalidation::Invalidation;
 use crate::limiter::{Demand, GaveUp, LimiterPermits, WhenFull};
 use crate::near::{FlightResult, Leader, SharedAnswer, Validity};
-use crate::state::{Body, Context, Derivation, Purpose};
+use crate::state::{Body, Context, Derivation, OpenTransaction, Purpose};
 use crate::store::{Removal, Writer};
 use crate::value::Stored;
 
@@ -238,6 +238,10 @@ impl Load {
 
     async fn complete_inputs(&mut self, loaded: &mut Loaded) {
         self.derivation.iter().for_each(|derivation| derivation.conclude(loaded));
+        // The body has used a transaction that came from another task, or has left one open.
+        if OpenTransaction::is_in_this_task() {
+            loaded.inputs.gap = loaded.inputs.gap.max(Some(Gap::Underived));
+        }
         let LoadPermit { owned, search, .. } = &mut *self.permit;
         match &owned.fill {
             Some(fill) => fill.complete_inputs(search.request.filler(), loaded).await,

@@ -25,6 +25,7 @@ const ROUTINES: &str = "concat_ws('/',
         WHERE p.oid >= 16384 AND nspname !~ '^pg_temp' AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype)),
     (SELECT (count(*), sum(xmin::text::int8)) FROM pg_operator WHERE oid >= 16384),
     (SELECT (count(*), sum(xmin::text::int8)) FROM pg_cast WHERE oid >= 16384),
+    (SELECT (count(*), sum(xmin::text::int8)) FROM (SELECT xmin FROM pg_ts_config_map UNION ALL SELECT xmin FROM pg_ts_dict) t),
     (SELECT (count(*), sum(xmin::text::int8)) FROM pg_enum))";
 
 #[derive(Default)]

@@ -6,6 +6,7 @@ mod catch_up;
 mod counts;
 #[cfg(feature = "postgres")]
 pub(crate) mod derived;
+pub(crate) mod set_up;
 mod summary;
 mod view;
 
@@ -28,7 +29,7 @@ use self::view::{Asked, FunctionId, Item, View};
 use crate::base::{CoarseInstant, Tasks};
 use crate::config::Config;
 use crate::filter::Filters;
-use crate::follow::dependency::{Declaration, Dependency, FollowedFilter, Subject};
+use crate::follow::dependency::{Declaration, Dependency, FollowedFilter};
 use crate::follow::record::{Answers, Reading, Record, State};
 use crate::function::Coverage;
 use crate::key::column::ValueType;
@@ -173,7 +174,10 @@ impl FollowStatus {
             return true;
         }
         let view = self.view.read();
-        self.is_current(&view) && view.current_since <= began && tokens.iter().all(|one| view.tokens.contains_key(one))
+        let is_valid = |token: &u64| {
+            view.tokens.contains_key(token) && view.set_ups.get(token).is_none_or(|name| set_up::is_in_use(name))
+        };
+        self.is_current(&view) && view.current_since <= began && tokens.iter().all(is_valid)
     }
 
     /// For a hit. The follower would drop these tokens once the process that asked for them has gone.
@@ -256,8 +260,7 @@ impl FollowStatus {
             items.push(Item { rows: ask(rows), table: table.map(&mut ask), filter: filter.map(&mut ask) });
         }
         if asker.declaration.site.trusts().is_some() {
-            let routines = Dependency { subject: Subject::Routines, ..Dependency::default() };
-            items.push(Item { rows: view.ask(routines, function, now), table: None, filter: None });
+            items.push(Item { rows: view.ask(Dependency::of_routines(""), function, now), table: None, filter: None });
         }
         view.functions.insert(asker.id(), items);
         self.start_polling();

@@ -29,6 +29,8 @@ pub(super) struct View {
     pub answers_taken: u64,
     /// Each token in the answers, and when it was issued.
     pub tokens: HashMap<u64, CoarseInstant>,
+    /// Those of the tokens that stand for a pool's set-up, with its name.
+    pub set_ups: HashMap<u64, String>,
     /// Every commit before this has been evicted.
     pub complete_at: CoarseInstant,
     /// It has been within `max_lag` ever since.
@@ -166,6 +168,8 @@ impl View {
         self.asked.iter_mut().for_each(|asked| asked.take_answer(&answers));
         let all = answers.by_name.iter();
         self.unasked = all.filter_map(|(name, answer)| Some((answer.state.token()?, name.clone()))).collect();
+        let set_up = |(token, name): (&u64, &String)| Some((*token, Dependency::from_name(name)?.into_set_up()?));
+        self.set_ups = self.unasked.iter().filter(|(_, name)| name.contains("routines")).filter_map(set_up).collect();
         for token in self.asked.iter().filter_map(Asked::last_token) {
             self.unasked.remove(&token);
         }
