@@ -8,7 +8,7 @@ macro_rules! pages {
         mod $page {}
     )*};
 }
-pages!("guide": failures writes tenants following warming recipes locks testing);
+pages!("guide": failures writes tenants following auto warming recipes locks testing);
 pages!("reference": options values settings servers operations);
 
 #[doc = include_str!("../README.md")]

@@ -94,3 +94,14 @@ async fn filter_without_admits(_id: i64) -> Option<u8> {
 async fn result_with_a_borrow(_name: &str) -> usize {
     1
 }
+
+#[cacheable(key = "a", reads = [users], trusts = [now])]
+async fn trusts_without_auto() {}
+
+#[cacheable(key = "a", reads = auto, trusts = [])]
+async fn trusts_nothing() {}
+
+#[cacheable_runtime::cacheable_batch(each = id in ids, key = "a:<id>", reads = auto)]
+async fn auto_in_a_batch(ids: &[u8]) -> std::collections::HashMap<u8, u8> {
+    ids.iter().map(|&id| (id, id)).collect()
+}

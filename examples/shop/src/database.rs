@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::any::{AnyPoolOptions, AnyRow};
+use sqlx::any::AnyPoolOptions;
 use sqlx::pool::PoolConnection;
-use sqlx::{Any, AnyConnection, AnyPool, AssertSqlSafe, Row, Transaction};
+use sqlx::{Any, AnyConnection, AnyPool, AssertSqlSafe, FromRow, Transaction};
 
 /// An empty database is filled with this many products.
 pub const SEEDED: i64 = 10_000;
@@ -18,7 +18,7 @@ const PUBLISH: &str = "DO $$ BEGIN
     END IF;
 END $$";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, FromRow)]
 pub struct Product {
     pub id: i64,
     pub name: String,
@@ -42,14 +42,8 @@ pub struct Database {
     delay: Duration,
 }
 
-fn product(row: AnyRow) -> sqlx::Result<Product> {
-    Ok(Product {
-        id: row.try_get("id")?,
-        name: row.try_get("name")?,
-        category: row.try_get("category")?,
-        price: row.try_get("price")?,
-        stock: row.try_get("stock")?,
-    })
+pub fn count_query() {
+    metrics::counter!("shop_queries_total").increment(1);
 }
 
 impl Database {
@@ -87,7 +81,7 @@ impl Database {
     }
 
     async fn reader(&self) -> sqlx::Result<PoolConnection<Any>> {
-        metrics::counter!("shop_queries_total").increment(1);
+        count_query();
         let connection = self.pool.acquire().await?;
         if !self.delay.is_zero() {
             tokio::time::sleep(self.delay).await;
@@ -100,28 +94,28 @@ impl Database {
     }
 
     pub async fn by_id(&self, id: i64) -> sqlx::Result<Option<Product>> {
-        let query = sqlx::query("SELECT * FROM products WHERE id = $1").bind(id);
-        query.try_map(product).fetch_optional(&mut *self.reader().await?).await
+        let query = sqlx::query_as("SELECT * FROM products WHERE id = $1").bind(id);
+        query.fetch_optional(&mut *self.reader().await?).await
     }
 
     pub async fn by_ids(&self, ids: &[i64]) -> sqlx::Result<Vec<Product>> {
         let ids: Vec<String> = ids.iter().map(i64::to_string).collect();
-        let query = sqlx::query(AssertSqlSafe(format!("SELECT * FROM products WHERE id IN ({})", ids.join(","))));
-        query.persistent(false).try_map(product).fetch_all(&mut *self.reader().await?).await
+        let query = sqlx::query_as(AssertSqlSafe(format!("SELECT * FROM products WHERE id IN ({})", ids.join(","))));
+        query.persistent(false).fetch_all(&mut *self.reader().await?).await
     }
 
     pub async fn by_category(&self, category: &str, page: u32) -> sqlx::Result<Vec<Product>> {
-        let query = sqlx::query("SELECT * FROM products WHERE category = $1 ORDER BY id LIMIT 20 OFFSET $2");
+        let query = sqlx::query_as("SELECT * FROM products WHERE category = $1 ORDER BY id LIMIT 20 OFFSET $2");
         let query = query.bind(category).bind(i64::from(page) * 20);
-        query.try_map(product).fetch_all(&mut *self.reader().await?).await
+        query.fetch_all(&mut *self.reader().await?).await
     }
 
     pub async fn insert(&self, new: &NewProduct) -> sqlx::Result<Product> {
         let query =
-            sqlx::query("INSERT INTO products (name, category, price, stock) VALUES ($1, $2, $3, $4) RETURNING *");
+            sqlx::query_as("INSERT INTO products (name, category, price, stock) VALUES ($1, $2, $3, $4) RETURNING *");
         let query = query.bind(&new.name).bind(&new.category).bind(i64::from(new.price)).bind(i64::from(new.stock));
         // SQLite commits only once every returned row has been read.
-        query.try_map(product).fetch_all(&self.pool).await?.pop().ok_or(sqlx::Error::RowNotFound)
+        query.fetch_all(&self.pool).await?.pop().ok_or(sqlx::Error::RowNotFound)
     }
 
     pub async fn begin(&self) -> sqlx::Result<Transaction<'static, Any>> {
@@ -129,13 +123,13 @@ impl Database {
     }
 
     pub async fn update_price(&self, id: i64, price: u32) -> sqlx::Result<Option<Product>> {
-        let query = sqlx::query("UPDATE products SET price = $1 WHERE id = $2 RETURNING *");
-        Ok(query.bind(i64::from(price)).bind(id).try_map(product).fetch_all(&self.pool).await?.pop())
+        let query = sqlx::query_as("UPDATE products SET price = $1 WHERE id = $2 RETURNING *");
+        Ok(query.bind(i64::from(price)).bind(id).fetch_all(&self.pool).await?.pop())
     }
 }
 
 /// The stock may go below zero: the caller then rolls back.
 pub async fn lower_stock(transaction: &mut AnyConnection, id: i64, count: u32) -> sqlx::Result<Option<Product>> {
-    let query = sqlx::query("UPDATE products SET stock = stock - $1 WHERE id = $2 RETURNING *");
-    Ok(query.bind(i64::from(count)).bind(id).try_map(product).fetch_all(transaction).await?.pop())
+    let query = sqlx::query_as("UPDATE products SET stock = stock - $1 WHERE id = $2 RETURNING *");
+    Ok(query.bind(i64::from(count)).bind(id).fetch_all(transaction).await?.pop())
 }

@@ -1,59 +1,65 @@
-//! The repository on PostgreSQL. Each read says which rows it reads, and no write says anything.
+//! The repository on PostgreSQL. No write says what it evicts, and each returns once the cache shows it.
 
 use std::collections::{BTreeMap, HashMap};
 
-use cacheable_runtime::{Cache, cacheable, cacheable_batch};
+use cacheable_runtime::{cacheable, cacheable_batch};
+use cacheable_sqlx::Pool;
 
 use crate::catalog::PRODUCTS;
-use crate::database::{self, Database, NewProduct, Product};
+use crate::database::{NewProduct, Product, count_query};
 use crate::repository::{Refusal, Repository, check_stock};
 
 #[derive(Clone)]
 pub struct FollowedCatalog {
-    pub database: Database,
-    pub cache: Cache,
-}
-
-impl FollowedCatalog {
-    /// Lets a customer see their own write at once. If the follower is behind, readers soon stop using the cache anyway.
-    async fn settled<T>(&self, written: T) -> T {
-        if let Err(error) = self.cache.caught_up().await {
-            tracing::warn!(%error, "a write may not show at once");
-        }
-        written
-    }
+    pub db: Pool,
 }
 
 impl Repository for FollowedCatalog {
+    #[cacheable(key = "category:<category>:<page>", reads = auto, sync = true, local = "10s")]
+    async fn list(&self, category: &str, page: u32) -> sqlx::Result<Vec<Product>> {
+        count_query();
+        let query = sqlx::query_as("SELECT * FROM products WHERE category = $1 ORDER BY id LIMIT 20 OFFSET $2");
+        query.bind(category).bind(i64::from(page) * 20).fetch_all(&self.db).await
+    }
+
+    /// A filter and a batch must be told which column has the id, so these two declare their `reads`.
     #[cacheable(key = "product:<id>", reads = [products(id = id)], policy = PRODUCTS, filter = "products")]
     async fn find(&self, id: i64) -> sqlx::Result<Option<Product>> {
-        self.database.by_id(id).await
+        count_query();
+        sqlx::query_as("SELECT * FROM products WHERE id = $1").bind(id).fetch_optional(&self.db).await
     }
 
     #[cacheable_batch(each = id in ids, key = "product:<id>", reads = [products(id = id)], policy = PRODUCTS, filter = "products")]
     async fn find_many(&self, ids: &[i64]) -> sqlx::Result<HashMap<i64, Product>> {
-        Ok(self.database.by_ids(ids).await?.into_iter().map(|product| (product.id, product)).collect())
-    }
-
-    #[cacheable(key = "category:<category>:<page>", reads = [products(category = category)], sync = true, local = "10s")]
-    async fn list(&self, category: &str, page: u32) -> sqlx::Result<Vec<Product>> {
-        self.database.by_category(category, page).await
+        count_query();
+        let found: Vec<Product> =
+            sqlx::query_as("SELECT * FROM products WHERE id = ANY ($1)").bind(ids).fetch_all(&self.db).await?;
+        Ok(found.into_iter().map(|product| (product.id, product)).collect())
     }
 
     async fn create(&self, new: &NewProduct) -> sqlx::Result<Product> {
-        Ok(self.settled(self.database.insert(new).await?).await)
+        let query =
+            sqlx::query_as("INSERT INTO products (name, category, price, stock) VALUES ($1, $2, $3, $4) RETURNING *");
+        query
+            .bind(&new.name)
+            .bind(&new.category)
+            .bind(i64::from(new.price))
+            .bind(i64::from(new.stock))
+            .fetch_one(&self.db)
+            .await
     }
 
     async fn set_price(&self, id: i64, price: u32) -> sqlx::Result<Option<Product>> {
-        Ok(self.settled(self.database.update_price(id, price).await?).await)
+        let query = sqlx::query_as("UPDATE products SET price = $1 WHERE id = $2 RETURNING *");
+        query.bind(i64::from(price)).bind(id).fetch_optional(&self.db).await
     }
 
     async fn order(&self, items: BTreeMap<i64, u32>) -> Result<(), Refusal> {
-        let mut transaction = self.database.begin().await?;
+        let mut transaction = self.db.begin().await?;
         for (id, count) in items {
-            check_stock(id, database::lower_stock(&mut transaction, id, count).await?)?;
+            let query = sqlx::query_as("UPDATE products SET stock = stock - $1 WHERE id = $2 RETURNING *");
+            check_stock(id, query.bind(i64::from(count)).bind(id).fetch_optional(&mut *transaction).await?)?;
         }
-        transaction.commit().await?;
-        self.settled(Ok(())).await
+        Ok(transaction.commit().await?)
     }
 }

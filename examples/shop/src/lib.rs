@@ -40,8 +40,8 @@ pub async fn run(database: Database, cache: Builder, listener: TcpListener) -> a
     cache.install()?;
 
     let routes = match database.postgres_url() {
-        Some(_) => {
-            warmed(FollowedCatalog { database: database.clone(), cache: cache.clone() }, &database, &cache).await?
+        Some(url) => {
+            warmed(FollowedCatalog { db: cacheable_sqlx::Pool::connect(url).await? }, &database, &cache).await?
         }
         None => warmed(Catalog { database: database.clone(), cache: cache.clone() }, &database, &cache).await?,
     };

@@ -72,6 +72,12 @@ async fn reads_spare_the_database(shop: &Shop) {
     })
     .await;
 
+    until("lists are cached", async || {
+        let before = shop.queries().await;
+        shop.get("/categories/aisle-6").await.0 == 200 && shop.queries().await == before
+    })
+    .await;
+
     let before = shop.queries().await;
     assert_eq!(shop.get("/products/7").await.1["name"], "Product 7");
     let (_, batch) = shop.get("/products?ids=9,%208,9,").await;
