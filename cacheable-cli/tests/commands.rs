@@ -439,6 +439,7 @@ async fn follow_prints_its_migration_and_evicts_for_an_application_without_the_d
         run_with(&[], &["follow", "sql", "Shop.Posts(author_id = id)"]).out.contains("To be published: shop.posts")
     );
     shop.says(&with_database("doctor"), 1, "the publication cacheable does not exist");
+    shop.says(&with_database("follow sql"), 0, "No table was checked");
     shop.says(&with_database("follow sql nope"), 1, "there is no such table");
     shop.says(&with_database("follow sql products(nope)"), 1, "there is no column nope");
     let pasted = ["follow", "sql", "products[price](id in pick(a, b))", "--follow", &database.url()];

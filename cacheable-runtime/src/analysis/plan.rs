@@ -273,7 +273,10 @@ impl<'a, 't> Planner<'a, 't> {
         let source = self.place_of(origin.entry).map(|place| (place, &self.planned[place].1));
         match source.filter(|(_, source)| !source.conditions.is_empty()) {
             Some((place, source)) if source.can_give(&column) => Ok(Source::Join { place, column }),
-            Some(_) if may_probe(relation) => Err(why("whose table has no index for a probe")),
+            Some((_, source)) if may_probe(relation) => {
+                let names: Vec<&str> = source.conditions.iter().map(|one| &*one.column.name).collect();
+                Err(why(&format!("whose rows a probe cannot find without an index on {}", names.join(" or "))))
+            }
             Some(_) => Err(why("whose table has row security or is closed to the role, so it is not probed")),
             None => Err(why("whose table is not restricted")),
         }

@@ -49,7 +49,7 @@ impl Followed {
             ((Some(HiddenTag::Used), key), _) => format!("the entry {key}"),
             ((Some(HiddenTag::Tenants), name), _) => format!("{name} in all namespaces"),
             ((None, _), _) if let Some(function) = tag.as_str().strip_prefix(FUNCTION_TAG) => {
-                format!("all that was derived for {function}")
+                format!("the guard of {function}, which evicts if its body gets data in another way")
             }
             ((None, tag), _) => format!("the tag {tag}"),
         };

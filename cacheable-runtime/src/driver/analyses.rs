@@ -54,9 +54,10 @@ impl Kept {
         }
         let analysis = self.analysis.as_ref().map_err(String::clone)?;
         match analysis.doubts.iter().find(|doubt| !trusts.contains(&&*doubt.name)) {
-            Some(doubt) => {
-                Err(format!("it {}: if the key and `reads` cover that, write `trusts = [{}]`", doubt.what, doubt.name))
-            }
+            Some(doubt) => Err(format!(
+                "it {}: pass the value as an argument, or if the key, `reads` and `ttl` cover it, write `trusts = [{}]`",
+                doubt.what, doubt.name
+            )),
             None => Ok(analysis),
         }
     }

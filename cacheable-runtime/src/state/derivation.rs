@@ -18,7 +18,7 @@ use crate::store::Removal;
 /// Every derived entry has the tag of its function, which begins with this.
 pub(crate) const FUNCTION_TAG: &str = "%derived:";
 const STRAYED: &str = "its body has waited for something other than its pool, such as another pool, a task, a timer or \
-    HTTP: if that gives it no data, or only what `reads` declares, write `trusts = [waits]`";
+    HTTP: run each statement through the `Pool`, or if the wait gives no data, or only what `reads` declares, write `trusts = [waits]`";
 const NO_STATEMENT: &str = "its body ran no statement through a pool of `cacheable-sqlx`";
 
 pub(crate) struct Derivation {
@@ -158,11 +158,7 @@ impl Derivation {
         }
         function.count(Count::Unstorable);
         if function.deriving.note_refusal(reason) {
-            tracing::warn!(
-                function = function.name,
-                ?reason,
-                "what a function reads cannot be derived, so it runs uncached"
-            );
+            tracing::warn!(function = function.name, ?reason, "a function with `reads = auto` runs uncached");
         }
     }
 }

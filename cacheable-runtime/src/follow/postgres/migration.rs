@@ -159,6 +159,11 @@ pub(crate) async fn fitted(
         }
         Some(_) => {}
     }
+    if wanted.is_empty() {
+        lines.push(comment(
+            "No table was checked. Name some, or once the publication exists, call the service's functions and give its `--redis`.",
+        ));
+    }
     let tables = catalog::tables(&control, &source.publication, &wanted.keys().collect::<Vec<_>>()).await?;
     // A partition can be named both by itself and through its table.
     let mut seen = BTreeSet::new();

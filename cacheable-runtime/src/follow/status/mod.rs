@@ -29,7 +29,7 @@ use self::view::{Asked, FunctionId, Item, View};
 use crate::base::{CoarseInstant, Tasks};
 use crate::config::Config;
 use crate::filter::Filters;
-use crate::follow::dependency::{Declaration, Dependency, FollowedFilter};
+use crate::follow::dependency::{Declaration, Dependency, FollowedFilter, Subject};
 use crate::follow::record::{Answers, Reading, Record, State};
 use crate::function::Coverage;
 use crate::key::column::ValueType;
@@ -309,7 +309,9 @@ impl FollowStatus {
             _ if self.is_fresh(view) => "the follower has not taken it up yet".to_owned(),
             _ => self.problem.lock().clone().unwrap_or_else(|| NO_FOLLOWER.to_owned()),
         };
-        Some(format!("{}: {reason}", asked.dependency))
+        // What keeps the routines from being followed is the same for all.
+        let has_table = asked.dependency.subject != Subject::Routines;
+        Some(if has_table { format!("{}: {reason}", asked.dependency) } else { reason })
     }
 
     fn is_over_limit(&self, view: &View, asked: &Asked) -> bool {
