@@ -6,12 +6,14 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use cacheable_runtime::{Cache, cacheable};
 use cacheable_sqlx::Pool;
+use futures_util::future::try_join_all;
 use sqlx::{AssertSqlSafe, PgExecutor, PgPool};
 use testkit::postgres::{FOLLOWABLE, Postgres};
 use testkit::topology::{Kind, Topology};
 use testkit::until;
 
 const CALLS: i64 = 5000;
+const POOLS: usize = 9;
 const LOCAL_HITS_AT_ONCE: u32 = 200;
 const SCHEMA: &str = "
     CREATE TABLE users AS SELECT n::int8 AS id, 'User ' || n AS name FROM generate_series(0, 9999) AS n;
@@ -111,10 +113,15 @@ pub async fn run() -> anyhow::Result<()> {
         tokio::join!(declared_user(db, id), derived_user(db, id), declared_byline(db, id), derived_byline(db, id));
     }
     header("sqlx", "wrapped");
-    compare("a query on the pool", 1, async |id| user(plain, id).await, async |id| user(db, id).await).await;
-    let held = (tokio::sync::Mutex::new(plain.acquire().await?), tokio::sync::Mutex::new(db.acquire().await?));
-    let on_plain = async |id| user(&mut **held.0.lock().await, id).await;
-    compare("a query on a connection", 1, on_plain, async |id| user(&mut **held.1.lock().await, id).await).await;
+    // Where the system runs a server's process matters more than the wrapper. So each side has several, or both have the same.
+    let url = postgres.url();
+    let plain_pools = try_join_all((0..POOLS).map(|_| PgPool::connect(&url))).await?;
+    let pools = try_join_all((0..POOLS).map(|_| Pool::connect(&url))).await?;
+    let on_plain = async |id| user(&plain_pools[id as usize % POOLS], id).await;
+    compare("a query on the pool", 1, on_plain, async |id| user(&pools[id as usize % POOLS], id).await).await;
+    let held = tokio::sync::Mutex::new(db.acquire().await?);
+    let on_plain = async |id| user(held.lock().await.bare(), id).await;
+    compare("a query on a connection", 1, on_plain, async |id| user(&mut **held.lock().await, id).await).await;
     let insert = |id: i64| sqlx::query("INSERT INTO visits VALUES ($1)").bind(id);
     let committed = async |id| insert(id).execute(plain).await.expect("a new row");
     compare("a write, with the wait", 1, committed, async |id| {
