@@ -12,6 +12,6 @@ pub(crate) mod record;
 pub(crate) mod source;
 pub(crate) mod status;
 
-pub(crate) use self::dependency::{Declaration, Dependency, Read, ReadsCheck, Subject};
+pub(crate) use self::dependency::{Declaration, Dependency, Read, ReadsCheck};
 pub(crate) use self::record::Reading;
 pub(crate) use self::status::{Asker, FollowStatus, Tokens};

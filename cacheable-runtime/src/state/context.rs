@@ -55,6 +55,7 @@ pub(crate) struct Body {
     pub read_set: Option<ReadSet>,
     pub has_reads: bool,
     /// For `reads = auto`.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only a driver reads it"))]
     pub derivation: Option<Arc<Derivation>>,
     /// The function whose `max_loads` permit it has.
     pub permit_of: Option<&'static Site>,
