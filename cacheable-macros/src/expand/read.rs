@@ -191,7 +191,7 @@ impl Expansion<'_> {
             let (name, argument) = named.as_ref().map(|named| (&named.name, self.keys.argument(named)))?;
             Some(quote_spanned!(at(name.span())=> .#method(#name, &#argument)))
         });
-        let followed = (self.options.has_reads()).then(|| hygienic!(.followed(__reads.tokens())));
+        let followed = self.options.has_reads().then(|| hygienic!(.followed(__reads.tokens())));
         calls.chain(followed).collect()
     }
 

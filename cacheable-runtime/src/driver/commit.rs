@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use tokio::time::{Instant, timeout_at};
 
+use super::database::IS_OUTSIDE_TRANSACTION;
 use super::statement::Written;
 use super::{Database, Link};
 use crate::follow::FollowStatus;
@@ -19,7 +20,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(250);
 static BARRIER: LazyLock<String> = LazyLock::new(|| {
     format!(
         "SELECT pg_current_xact_id(), {RUN}, pg_logical_emit_message(true, '{MESSAGE_PREFIX}', ''::text),
-            set_config('synchronous_commit', 'local', true) WHERE NOT pg_is_in_recovery() AND statement_timestamp() = now()"
+            set_config('synchronous_commit', 'local', true) WHERE NOT pg_is_in_recovery() AND {IS_OUTSIDE_TRANSACTION}"
     )
 });
 

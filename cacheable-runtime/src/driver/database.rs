@@ -13,7 +13,7 @@ use super::analyses::Analyses;
 use super::probe::Prober;
 use super::{Link, Session};
 use crate::base::CoarseInstant;
-use crate::follow::postgres::{CLUSTER, RUN};
+use crate::follow::postgres::{CLUSTER, RUN, may_emit};
 use crate::follow::status::derived::Server;
 use crate::follow::status::set_up;
 use crate::state::derivation::Obstacle;
@@ -34,14 +34,14 @@ const SETTINGS: [&str; 10] = [
 /// A function can be made volatile later.
 const FUNCTIONS_TTL: Duration = Duration::from_secs(60);
 const MAX_FUNCTIONS: usize = 10_000;
-const LACKS_BARRIER: &str = "SELECT 1 FROM pg_proc WHERE proname = 'pg_logical_emit_message'
-    AND proargtypes[2] = 'text'::regtype AND NOT has_function_privilege(oid, 'EXECUTE')";
 
 /// Only in a transaction's first statement are the two times the same, and only with the simple protocol.
+pub(super) const IS_OUTSIDE_TRANSACTION: &str = "statement_timestamp() = now()";
+
 static STATE: LazyLock<String> = LazyLock::new(|| {
     let settings = SETTINGS.map(|name| format!("current_setting('{name}')")).join(", ");
     format!(
-        "SELECT {RUN}, pg_is_in_recovery(), statement_timestamp() <> now(), pg_my_temp_schema() <> 0, current_user, {settings}"
+        "SELECT {RUN}, pg_is_in_recovery(), NOT ({IS_OUTSIDE_TRANSACTION}), pg_my_temp_schema() <> 0, current_user, {settings}"
     )
 });
 
@@ -81,6 +81,11 @@ impl State {
     }
 }
 
+/// Asks the server whether a condition in SQL is true. False if it gives no answer.
+pub(super) async fn holds(link: &mut impl Link, condition: &str) -> bool {
+    link.rows(&format!("SELECT 1 WHERE {condition}"), &[]).await.is_ok_and(|rows| !rows.is_empty())
+}
+
 impl Database {
     /// The cache opens one connection of its own while it analyses statements. `url` gives the pool's server and login, in any
     /// form that `Builder::follow` takes. It is called for each connection, so a password can change.
@@ -93,7 +98,7 @@ impl Database {
     pub async fn connected(&self, link: &mut impl Link) {
         let Some(State { server, set_up, .. }) = State::of(link).await else { return };
         self.first_set_up(&set_up);
-        let lacks_barrier = link.rows(LACKS_BARRIER, &[]).await.is_ok_and(|rows| !rows.is_empty());
+        let lacks_barrier = holds(link, &format!("NOT ({})", may_emit("current_user"))).await;
         if !self.0.lacks_barrier.swap(lacks_barrier, Relaxed) && lacks_barrier {
             tracing::warn!(
                 "commits wait longer than they must: give the pool's role EXECUTE on `pg_logical_emit_message`"

@@ -4,14 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use super::commit::Evictions;
+use super::database::{IS_OUTSIDE_TRANSACTION, holds};
 use super::derive::derive;
 use super::probe::Prober;
 use super::statement::{Outline, Step, Written};
 use super::{Database, Link};
 use crate::state::derivation::Obstacle;
 use crate::state::{Context, Derivation, OpenTransaction};
-
-const OUTSIDE_TRANSACTION: &str = "SELECT 1 WHERE statement_timestamp() = now()";
 
 /// One connection of a driver, from when it is lent until it is given back.
 pub struct Session {
@@ -116,7 +115,7 @@ impl Session {
                         running.ending.push(open);
                         written
                     }
-                    // It may end one that this session has not seen begin.
+                    // It may end a transaction whose `BEGIN` went unseen.
                     None => Written::Rows,
                 },
                 Step::Savepoint => continue,
@@ -145,7 +144,7 @@ impl Session {
         }
         if (is_cut_short || (has_begin && !has_succeeded))
             && self.transaction.is_some()
-            && Box::pin(link.rows(OUTSIDE_TRANSACTION, &[])).await.is_ok_and(|rows| !rows.is_empty())
+            && Box::pin(holds(link, IS_OUTSIDE_TRANSACTION)).await
             && let Some(Transaction { open, written, .. }) = self.transaction.take()
         {
             evictions.repeats.extend(open.end());

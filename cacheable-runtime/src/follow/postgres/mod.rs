@@ -32,6 +32,7 @@ use self::control::Control;
 pub(crate) use self::control::{CLUSTER, MESSAGE_PREFIX, RUN};
 use self::replication::Replication;
 use self::server::Server;
+pub(crate) use self::server::may_emit;
 pub(crate) use self::settings::{FollowSettings, PostgresConfig};
 pub(crate) use self::source::Postgres;
 pub(crate) use self::trees::TreeConnection;

@@ -68,7 +68,7 @@ fn rights() -> String {
 }
 
 /// `role` is an expression in SQL.
-fn may_emit(role: &str) -> String {
+pub(crate) fn may_emit(role: &str) -> String {
     format!(
         "(SELECT bool_and(has_function_privilege({role}, oid, 'EXECUTE')) FROM pg_proc
             WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype) IS NOT FALSE"
