@@ -1,13 +1,14 @@
 //! One Redis server. `REDIS_SERVER` names the program, which is `redis-server` by default.
 
 use std::fs::File;
-use std::net::TcpListener;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use redis::{FromRedisValue, RedisResult};
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 use crate::process::Process;
 use crate::{PATIENCE, wait_for};
@@ -27,11 +28,17 @@ impl Port {
             let number = fastrand::u16(11_000..21_000);
             let lock = File::create(locks.join(number.to_string())).ok()?;
             // A Cluster node also listens 10,000 higher.
-            let is_free = lock.try_lock().is_ok()
-                && [number, number + 10_000].iter().all(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok());
+            let is_free = lock.try_lock().is_ok() && try_bind(number).is_ok() && try_bind(number + 10_000).is_ok();
             is_free.then_some(Self { number, _lock: lock })
         })
     }
+}
+
+/// It must not listen. A child that another thread forks now keeps the socket until its `exec`, and a server could not bind.
+fn try_bind(port: u16) -> std::io::Result<()> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())
 }
 
 pub struct Server {
@@ -153,4 +160,30 @@ fn spawn(folder: &Path, is_sentinel: bool) -> Process {
     Process::spawn(
         command.arg(folder.join("redis.conf")).args(is_sentinel.then_some("--sentinel")).stdout(Stdio::null()),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::os::unix::process::CommandExt;
+
+    use super::*;
+
+    #[test]
+    fn a_free_port_can_be_used_while_other_threads_fork() {
+        std::thread::scope(|scope| {
+            let forks = scope.spawn(|| {
+                for _ in 0..300 {
+                    // With a user's id, the standard library forks, as it does for PostgreSQL.
+                    Command::new("true").uid(rustix::process::getuid().as_raw()).status().unwrap();
+                }
+            });
+            let mut taken = Vec::new();
+            while !forks.is_finished() && taken.len() < 400 {
+                let port = Port::free();
+                taken.push((TcpListener::bind(("127.0.0.1", port.number)).unwrap(), port));
+                std::thread::yield_now();
+            }
+        });
+    }
 }
