@@ -17,8 +17,8 @@ use crate::store::Removal;
 
 /// Every derived entry has the tag of its function, which begins with this.
 pub(crate) const FUNCTION_TAG: &str = "%derived:";
-const STRAYED: &str = "its body has waited for something other than its pool, such as another pool, a task, a timer or \
-    HTTP: run each statement through the `Pool`, or if the wait gives no data, or only what `reads` declares, write `trusts = [waits]`";
+const STRAYED: &str = "its body has waited for something other than its pool, such as another pool, a task, a lock, a timer \
+    or HTTP: run each statement through the `Pool`, or if the wait gives no data, or only what `reads` declares, write `trusts = [waits]`";
 const NO_STATEMENT: &str = "its body ran no statement through a pool of `cacheable-sqlx`";
 
 pub(crate) struct Derivation {
@@ -128,8 +128,9 @@ impl Derivation {
         if has_strayed && !self.is_explained() && function.deriving.stop() {
             self.cache.inner.invalidator.deliver_unawaited(Invalidation::Remove(Removal::Tag, own_tag.clone()));
         }
+        let has_spent_budget = self.wakes.as_ref().is_some_and(|wakes| wakes.has_spent_budget());
         let obstacle = match obstacle {
-            _ if has_strayed || function.deriving.is_stopped() => Some(Obstacle::lasting(STRAYED)),
+            _ if has_strayed || has_spent_budget || function.deriving.is_stopped() => Some(Obstacle::lasting(STRAYED)),
             None if !has_statement && !has_nested_reads && inputs.gap.is_none() => {
                 Some(Obstacle::lasting(NO_STATEMENT))
             }

@@ -2,7 +2,7 @@
 
 use cacheable_sqlx::PoolOptions;
 use sqlx::{Executor, PgPool};
-use tokio::sync::{Barrier, OnceCell};
+use tokio::sync::{Barrier, OnceCell, RwLock};
 
 use super::*;
 
@@ -20,6 +20,24 @@ impl App {
             tokio::spawn(async {}).await.unwrap();
         }
         self.select(NAME, id).await
+    }
+
+    /// The task has ended when it is awaited, so it wakes nobody.
+    #[cacheable(key = "overlaps", reads = auto, cache = self.cache)]
+    async fn overlaps(&self) -> String {
+        let app = self.clone();
+        let title = tokio::spawn(async move { app.select("SELECT title FROM posts WHERE id = $1", 10).await });
+        let mut name = self.select(NAME, 1).await;
+        while !title.is_finished() {
+            name = self.select(NAME, 1).await;
+        }
+        format!("{} by {name}", title.await.unwrap())
+    }
+
+    #[cacheable(key = "greets:<id>", reads = auto, ignore(greeting), cache = self.cache)]
+    async fn greets_one(&self, id: i64, greeting: &RwLock<&str>) -> String {
+        let name = self.select(NAME, id).await;
+        if id == 1 { format!("{} {name}", greeting.read().await) } else { name }
     }
 
     #[cacheable(key = "connects", reads = auto, ignore(db, url), cache = self.cache)]
@@ -67,6 +85,35 @@ async fn a_body_that_got_data_in_another_way_is_not_cached() {
         assert!(!app.is_hit(app.uses(&bare)).await);
     }
     assert_eq!(stage.logged("waited for something other than its pool"), 2);
+}
+
+#[tokio::test]
+async fn a_task_that_has_ended_before_it_is_awaited_is_noticed() {
+    let stage = Stage::new("");
+    let app = stage.app().await;
+    app.cached(async || app.text(NAME, 1).await).await;
+    assert_eq!(app.overlaps().await, "Notes by Ada");
+    app.run("UPDATE posts SET title = 'Letters'").await;
+    assert_eq!(app.overlaps().await, "Letters by Ada");
+    stage.assert_refused(&app, async || app.overlaps().await, "waited for something other than its pool").await;
+}
+
+#[tokio::test]
+async fn a_lock_that_was_free_keeps_only_that_result_out_of_the_cache() {
+    let stage = Stage::new("");
+    let (app, greeting) = (stage.app().await, RwLock::new("Hello"));
+    app.cached(async || app.greets_one(2, &greeting).await).await;
+    assert_eq!(app.greets_one(1, &greeting).await, "Hello Ada");
+    *greeting.write().await = "Welcome";
+    assert_eq!(app.greets_one(1, &greeting).await, "Welcome Ada");
+    assert!(app.is_hit(app.greets_one(2, &greeting)).await);
+}
+
+#[tokio::test]
+async fn a_task_without_a_budget_is_cached() {
+    let stage = Stage::new("");
+    let app = stage.app().await;
+    assert_eq!(app.cached(async || tokio::task::unconstrained(app.text(NAME, 1)).await).await, "Ada");
 }
 
 #[tokio::test]
