@@ -13,6 +13,7 @@ use super::analyses::Analyses;
 use super::probe::Prober;
 use super::{Link, Session};
 use crate::base::CoarseInstant;
+use crate::follow::FollowStatus;
 use crate::follow::postgres::{CLUSTER, RUN, may_emit};
 use crate::follow::status::derived::Server;
 use crate::follow::status::set_up;
@@ -137,9 +138,20 @@ impl Database {
         } else if state.has_temporary_schema && !prober.rows(TEMPORARY, &[]).await.is_some_and(|rows| rows.is_empty()) {
             return Err(Obstacle::lasting("its connection has a temporary table, which can hide another"));
         }
+        Ok(self.with_cluster(state.server))
+    }
+
+    /// For a body that declares its `reads`. The pool's newest connection answers for all, which spares a query. It can be from
+    /// before a restart, so a refusal needs this connection's own word.
+    pub(super) async fn is_followed_by(&self, following: &FollowStatus, link: &mut impl Link) -> bool {
+        let is_followed = |server: &Server| following.why_not_read(server).is_none();
+        is_followed(&self.0.server.read())
+            || Box::pin(State::of(link)).await.is_some_and(|state| is_followed(&self.with_cluster(state.server)))
+    }
+
+    fn with_cluster(&self, server: Server) -> Server {
         let known = self.0.server.read();
-        let cluster = known.cluster.filter(|_| known.run == state.server.run || known.is_replica);
-        Ok(Server { cluster, ..state.server })
+        Server { cluster: known.cluster.filter(|_| known.run == server.run || known.is_replica), ..server }
     }
 
     fn first_set_up(&self, of_connection: &[String]) -> &[String] {

@@ -71,13 +71,15 @@ pub struct Parameters {
 
 /// Call it when no connection could be had. The body may turn that error into a value, which must not be stored.
 pub fn note_failure() {
-    Context::derivation().iter().for_each(|derivation| derivation.obstruct(Obstacle::Passing));
+    if let Some(derivation) = Context::reader().and_then(|body| body.open_derivation()) {
+        derivation.obstruct(Obstacle::Passing);
+    }
 }
 
 /// Call it when the application takes one of the driver's connections bare. A body that does so is not cached.
 pub fn note_bare_use() {
     if crate::base::wakes::is_watched()
-        && let Some(wakes) = Context::derivation().and_then(|derivation| derivation.wakes.clone())
+        && let Some(wakes) = Context::reader().and_then(|body| body.open_derivation()?.wakes.clone())
     {
         wakes.note_strayed();
     }

@@ -9,6 +9,7 @@ use super::derive::derive;
 use super::probe::Prober;
 use super::statement::{Outline, Step, Written};
 use super::{Database, Link};
+use crate::inputs::{Gap, Inputs};
 use crate::state::derivation::Obstacle;
 use crate::state::{Context, Derivation, OpenTransaction};
 
@@ -51,7 +52,8 @@ impl Session {
     /// Call it just before a statement is sent. `arguments` is `None` for the simple protocol. It may run statements of its own,
     /// and it never makes a transaction fail.
     pub async fn before<L: Link>(&mut self, link: &mut L, text: &str, arguments: Option<&mut L::Arguments>) -> Running {
-        let (outline, derivation) = (Outline::of(text), Context::derivation());
+        let (outline, reader) = (Outline::of(text), Context::reader());
+        let derivation = reader.as_ref().and_then(|body| body.open_derivation());
         let mut prober = Prober { link, is_in_transaction: self.is_in_transaction() };
         let mut is_derived = false;
         if let Some(derivation) = &derivation {
@@ -65,6 +67,11 @@ impl Session {
             };
             is_derived = outcome.is_ok();
             outcome.err().into_iter().for_each(|obstacle| derivation.obstruct(obstacle));
+        } else if let Some(body) = reader.filter(|_| outline.steps[..] == [Step::Select])
+            && let Some(read_set) = body.open_read_set()
+            && !self.database.is_followed_by(&body.cache.inner.following, prober.link).await
+        {
+            read_set.add(&Inputs::of_gap(Gap::UnfollowedServer));
         }
         let has_writer = match self.database.has_writer(&outline.calls) {
             _ if is_derived || !self.waits => false,

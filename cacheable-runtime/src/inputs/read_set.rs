@@ -42,6 +42,9 @@ pub(crate) enum Gap {
     /// A tag was evicted while the body ran, or the tags of a nested call's result are not known.
     Overtaken,
     Unfollowed,
+    /// A driver has shown that a body with declared `reads` read where the follower's evictions do not apply.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only a driver can tell"))]
+    UnfollowedServer,
     Transaction,
     BrokenKey,
     OtherCache,
@@ -58,6 +61,10 @@ impl Gap {
         Some(match self {
             Self::NoTokens | Self::Backup | Self::Overtaken | Self::Underived => return None,
             Self::Unfollowed => "its body calls a function whose `reads` are not followed",
+            Self::UnfollowedServer => {
+                "it declares `reads`, but its pool is on a server that the cache does not follow: list a replica in \
+                 `replicas`, or set `replica_lag`. If `reads` is not about that database, read it through `pool.bare()`"
+            }
             Self::Transaction => {
                 "its body calls a cached function in a transaction, whose snapshot may be older than an eviction: \
                  call the query itself there"

@@ -64,8 +64,13 @@ pub(crate) struct Body {
 }
 
 impl Body {
-    fn open_read_set(&self) -> Option<&ReadSet> {
+    pub fn open_read_set(&self) -> Option<&ReadSet> {
         self.read_set.as_ref().filter(|read_set| read_set.is_open())
+    }
+
+    #[cfg(feature = "postgres")]
+    pub fn open_derivation(&self) -> Option<Arc<Derivation>> {
+        self.derivation.clone().filter(|derivation| derivation.is_open())
     }
 
     fn uses(&self, cache: &Components) -> bool {
@@ -196,11 +201,13 @@ impl Context {
         std::iter::successors(self.body.as_deref(), |body| body.outer.as_deref())
     }
 
-    /// The load that a statement counts for. A function inside it that declares its `reads` answers for its own statements.
+    /// The body that a statement counts for. A function inside another answers for its own statements if it has `reads`.
     #[cfg(feature = "postgres")]
-    pub fn derivation() -> Option<Arc<Derivation>> {
-        let innermost = Self::with(|context| context?.bodies().find(|body| body.has_reads)?.derivation.clone());
-        innermost.filter(|derivation| derivation.is_open())
+    pub fn reader() -> Option<Arc<Body>> {
+        Self::with(|context| {
+            let mut bodies = std::iter::successors(context?.body.as_ref(), |body| body.outer.as_ref());
+            bodies.find(|body| body.has_reads).cloned()
+        })
     }
 
     /// Whether any enclosing body that uses this cache passes the test.

@@ -42,8 +42,12 @@ async fn a_pool_for_another_database_is_refused_and_its_writes_cost_nothing() {
     stage.assert_refused(&app, async || stranger.text(NAME, 2).await, "for another database").await;
 
     app.cached(async || app.copy(NAME, 1).await).await;
+    app.cached(async || app.name_by_reads(1).await).await;
+    assert_eq!(stranger.name_by_reads(2).await, "Bob");
     app.cache.scope(stranger.run("UPDATE users SET name = 'Stranger'")).await;
     assert!(app.is_hit(app.copy(NAME, 1)).await);
+    assert_eq!(stranger.name_by_reads(2).await, "Stranger");
+    stage.assert_refused(&app, async || stranger.name_by_reads(2).await, "does not follow").await;
 }
 
 #[tokio::test]
@@ -53,13 +57,16 @@ async fn a_replica_is_read_only_if_the_follower_waits_for_it_or_its_lag_is_known
     let db = Pool::connect(&replica.url()).await.unwrap();
     let unlisted = App::new(stage.follower().prefix("unlisted"), db.clone()).await;
     stage.assert_refused(&unlisted, async || unlisted.text(NAME, 1).await, "list it in `replicas`").await;
+    stage.assert_refused(&unlisted, async || unlisted.name_by_reads(1).await, "does not follow").await;
 
     let lagging =
         App::new(stage.follower().prefix("lagging").replica_lag(Duration::from_millis(200)), db.clone()).await;
     lagging.cached(async || lagging.text(BYLINE, 10).await).await;
+    lagging.cached(async || lagging.name_by_reads(1).await).await;
 
     let listed = App::new(stage.follower().prefix("listed").replicas([replica.url()]), db).await;
     listed.cached(async || listed.text(BYLINE, 10).await).await;
+    listed.cached(async || listed.name_by_reads(1).await).await;
     stage.postgres.sql("UPDATE users SET name = 'Ava'");
     listed.cache.caught_up().await.unwrap();
     assert_eq!(listed.text(BYLINE, 10).await, "Notes by Ava");
@@ -88,6 +95,11 @@ async fn a_server_that_withholds_the_tree_is_reported_once() {
 }
 
 impl App {
+    #[cacheable(key = "by reads:<id>", reads = [users(id = id)], cache = self.cache)]
+    async fn name_by_reads(&self, id: i64) -> String {
+        self.select(NAME, id).await
+    }
+
     #[cacheable(key = "unprepared", reads = auto, cache = self.cache)]
     async fn unprepared(&self) -> String {
         self.loads.fetch_add(1, SeqCst);
