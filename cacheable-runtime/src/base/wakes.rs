@@ -1,7 +1,7 @@
 //! Noticing that a future has awaited something that we do not know of, such as another pool or an HTTP call.
 //!
 //! A watched future is polled with a waker that notes each wake-up. Something that is ready at once, such as a task that has
-//! ended, causes no wake-up. But each of tokio's resources then spends a unit of the task's budget, so the watch counts that too.
+//! ended, causes no wake-up. But most of tokio's resources then spend a unit of the task's budget, so the watch counts that too.
 //! Our own futures inside it mark their wake-ups and their units as expected.
 
 use std::cell::Cell;
@@ -61,7 +61,7 @@ impl WakeWatch {
         self.has_strayed.load(Relaxed)
     }
 
-    /// It has used a task, a channel, a lock, a timer or a socket of tokio's. Every run that does so shows this.
+    /// It has awaited a task, a channel, a lock, a timer or a socket of tokio's, whether or not that was ready.
     pub fn has_spent_budget(&self) -> bool {
         self.has_spent_budget.load(Relaxed)
     }

@@ -17,6 +17,7 @@ use crate::follow::FollowStatus;
 use crate::follow::postgres::{CLUSTER, RUN, may_emit};
 use crate::follow::status::derived::Server;
 use crate::follow::status::set_up;
+use crate::inputs::UnfollowedServer;
 use crate::state::derivation::Obstacle;
 
 /// The settings that can change what a statement means, or its answer.
@@ -55,7 +56,7 @@ pub(super) struct Shared {
     set_up: OnceLock<(Vec<String>, Arc<str>)>,
     /// Its role may not commit a message.
     pub lacks_barrier: AtomicBool,
-    /// That of its newest connection.
+    /// The one that it saw last.
     pub server: RwLock<Server>,
     /// By name: whether it is a volatile function of the user's. The time is that of the oldest answer.
     writers: RwLock<(HashMap<String, bool>, CoarseInstant)>,
@@ -105,6 +106,10 @@ impl Database {
                 "commits wait longer than they must: give the pool's role EXECUTE on `pg_logical_emit_message`"
             );
         }
+        self.note_server(link, server).await;
+    }
+
+    async fn note_server(&self, link: &mut impl Link, server: Server) {
         if self.0.server.read().run != server.run {
             let cluster = link.rows(CLUSTER, &[]).await.ok().and_then(|mut rows| rows.pop()?.pop()??.parse().ok());
             *self.0.server.write() = Server { cluster, ..server };
@@ -138,20 +143,28 @@ impl Database {
         } else if state.has_temporary_schema && !prober.rows(TEMPORARY, &[]).await.is_some_and(|rows| rows.is_empty()) {
             return Err(Obstacle::lasting("its connection has a temporary table, which can hide another"));
         }
-        Ok(self.with_cluster(state.server))
-    }
-
-    /// For a body that declares its `reads`. The pool's newest connection answers for all, which spares a query. It can be from
-    /// before a restart, so a refusal needs this connection's own word.
-    pub(super) async fn is_followed_by(&self, following: &FollowStatus, link: &mut impl Link) -> bool {
-        let is_followed = |server: &Server| following.why_not_read(server).is_none();
-        is_followed(&self.0.server.read())
-            || Box::pin(State::of(link)).await.is_some_and(|state| is_followed(&self.with_cluster(state.server)))
-    }
-
-    fn with_cluster(&self, server: Server) -> Server {
         let known = self.0.server.read();
-        Server { cluster: known.cluster.filter(|_| known.run == server.run || known.is_replica), ..server }
+        let cluster = known.cluster.filter(|_| known.run == state.server.run || known.is_replica);
+        Ok(Server { cluster, ..state.server })
+    }
+
+    /// For a body that declares its `reads`. The server that the pool saw last answers for all connections, which spares a query.
+    pub(super) async fn why_not_read<L: Link>(
+        &self,
+        following: &FollowStatus,
+        prober: &mut Prober<'_, L>,
+    ) -> Option<UnfollowedServer> {
+        // `replica_lag` is the user's word that the replica is one of the followed server.
+        let why_not =
+            || following.why_not_read(&self.0.server.read()).filter(|why| *why != UnfollowedServer::UnknownReplica);
+        // Behind a pooler, a restart makes no new connection. A query that fails would end a transaction.
+        if why_not().is_some()
+            && !prober.is_in_transaction
+            && let Some(state) = Box::pin(State::of(prober.link)).await
+        {
+            Box::pin(self.note_server(prober.link, state.server)).await;
+        }
+        why_not()
     }
 
     fn first_set_up(&self, of_connection: &[String]) -> &[String] {

@@ -75,8 +75,8 @@ impl Tokens<'_> {
     }
 
     fn check_server(&self, server: &Server) -> Result<(), Obstacle> {
-        let reason = if self.derivation.is_explained() { None } else { self.following().why_not_read(server) };
-        reason.map_or(Ok(()), |reason| Err(Obstacle::lasting(reason)))
+        let unfollowed = if self.derivation.is_explained() { None } else { self.following().why_not_read(server) };
+        unfollowed.map_or(Ok(()), |unfollowed| Err(Obstacle::lasting(unfollowed.reason())))
     }
 }
 

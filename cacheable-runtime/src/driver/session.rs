@@ -67,11 +67,11 @@ impl Session {
             };
             is_derived = outcome.is_ok();
             outcome.err().into_iter().for_each(|obstacle| derivation.obstruct(obstacle));
-        } else if let Some(body) = reader.filter(|_| outline.steps[..] == [Step::Select])
-            && let Some(read_set) = body.open_read_set()
-            && !self.database.is_followed_by(&body.cache.inner.following, prober.link).await
+        } else if let Some(body) = reader.filter(|body| body.open_read_sets().next().is_some())
+            && let Some(unfollowed) = self.database.why_not_read(&body.cache.inner.following, &mut prober).await
         {
-            read_set.add(&Inputs::of_gap(Gap::UnfollowedServer));
+            // The bodies around it too, since they can turn its error into a value.
+            body.open_read_sets().for_each(|read_set| read_set.add(&Inputs::of_gap(Gap::Server(unfollowed))));
         }
         let has_writer = match self.database.has_writer(&outline.calls) {
             _ if is_derived || !self.waits => false,

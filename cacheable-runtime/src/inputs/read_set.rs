@@ -9,6 +9,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use crate::inputs::UnfollowedServer;
 use crate::inputs::tags::{CellSet, TagCells};
 use crate::key::Key;
 
@@ -42,9 +43,9 @@ pub(crate) enum Gap {
     /// A tag was evicted while the body ran, or the tags of a nested call's result are not known.
     Overtaken,
     Unfollowed,
-    /// A driver has shown that a body with declared `reads` read where the follower's evictions do not apply.
+    /// A driver has shown it for a body with declared `reads`.
     #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only a driver can tell"))]
-    UnfollowedServer,
+    Server(UnfollowedServer),
     Transaction,
     BrokenKey,
     OtherCache,
@@ -61,10 +62,7 @@ impl Gap {
         Some(match self {
             Self::NoTokens | Self::Backup | Self::Overtaken | Self::Underived => return None,
             Self::Unfollowed => "its body calls a function whose `reads` are not followed",
-            Self::UnfollowedServer => {
-                "it declares `reads`, but its pool is on a server that the cache does not follow: list a replica in \
-                 `replicas`, or set `replica_lag`. If `reads` is not about that database, read it through `pool.bare()`"
-            }
+            Self::Server(server) => server.reason(),
             Self::Transaction => {
                 "its body calls a cached function in a transaction, whose snapshot may be older than an eviction: \
                  call the query itself there"

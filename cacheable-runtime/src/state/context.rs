@@ -64,8 +64,14 @@ pub(crate) struct Body {
 }
 
 impl Body {
-    pub fn open_read_set(&self) -> Option<&ReadSet> {
+    fn open_read_set(&self) -> Option<&ReadSet> {
         self.read_set.as_ref().filter(|read_set| read_set.is_open())
+    }
+
+    /// Its own, and those of the bodies around it.
+    #[cfg(feature = "postgres")]
+    pub fn open_read_sets(&self) -> impl Iterator<Item = &ReadSet> {
+        std::iter::successors(Some(self), |body| body.outer.as_deref()).filter_map(Self::open_read_set)
     }
 
     #[cfg(feature = "postgres")]

@@ -17,7 +17,7 @@ use crate::store::Removal;
 
 /// Every derived entry has the tag of its function, which begins with this.
 pub(crate) const FUNCTION_TAG: &str = "%derived:";
-const STRAYED: &str = "its body has waited for something other than its pool, such as another pool, a task, a lock, a timer \
+const STRAYED: &str = "its body awaits something other than its pool, such as another pool, a task, a lock, a timer \
     or HTTP: run each statement through the `Pool`, or if the wait gives no data, or only what `reads` declares, write `trusts = [waits]`";
 const NO_STATEMENT: &str = "its body ran no statement through a pool of `cacheable-sqlx`";
 

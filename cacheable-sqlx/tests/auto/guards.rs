@@ -76,7 +76,7 @@ async fn a_body_that_got_data_in_another_way_is_not_cached() {
     app.cached(async || app.spawns_for_two(1).await).await;
     let other = App::new(stage.reader(), app.db.clone()).await;
     assert!(other.is_hit(other.spawns_for_two(1)).await);
-    stage.assert_refused(&app, async || app.spawns_for_two(2).await, "waited for something other than its pool").await;
+    stage.assert_refused(&app, async || app.spawns_for_two(2).await, "awaits something other than its pool").await;
     assert!(!app.is_hit(app.spawns_for_two(1)).await, "it stays uncached");
     until("its entries are evicted for others", async || !other.is_hit(other.spawns_for_two(1)).await).await;
 
@@ -84,7 +84,7 @@ async fn a_body_that_got_data_in_another_way_is_not_cached() {
     for _ in 0..3 {
         assert!(!app.is_hit(app.uses(&bare)).await);
     }
-    assert_eq!(stage.logged("waited for something other than its pool"), 2);
+    assert_eq!(stage.logged("awaits something other than its pool"), 2);
 }
 
 #[tokio::test]
@@ -95,11 +95,11 @@ async fn a_task_that_has_ended_before_it_is_awaited_is_noticed() {
     assert_eq!(app.overlaps().await, "Notes by Ada");
     app.run("UPDATE posts SET title = 'Letters'").await;
     assert_eq!(app.overlaps().await, "Letters by Ada");
-    stage.assert_refused(&app, async || app.overlaps().await, "waited for something other than its pool").await;
+    stage.assert_refused(&app, async || app.overlaps().await, "awaits something other than its pool").await;
 }
 
 #[tokio::test]
-async fn a_lock_that_was_free_keeps_only_that_result_out_of_the_cache() {
+async fn a_lock_that_was_free_is_noticed_and_evicts_nothing() {
     let stage = Stage::new("");
     let (app, greeting) = (stage.app().await, RwLock::new("Hello"));
     app.cached(async || app.greets_one(2, &greeting).await).await;

@@ -42,12 +42,49 @@ async fn a_pool_for_another_database_is_refused_and_its_writes_cost_nothing() {
     stage.assert_refused(&app, async || stranger.text(NAME, 2).await, "for another database").await;
 
     app.cached(async || app.copy(NAME, 1).await).await;
-    app.cached(async || app.name_by_reads(1).await).await;
-    assert_eq!(stranger.name_by_reads(2).await, "Bob");
     app.cache.scope(stranger.run("UPDATE users SET name = 'Stranger'")).await;
     assert!(app.is_hit(app.copy(NAME, 1)).await);
-    assert_eq!(stranger.name_by_reads(2).await, "Stranger");
-    stage.assert_refused(&app, async || stranger.name_by_reads(2).await, "does not follow").await;
+}
+
+#[tokio::test]
+async fn declared_reads_are_not_cached_from_another_database() {
+    let stage = Stage::new("");
+    let app = stage.app().await;
+    let elsewhere = Postgres::with(FOLLOWABLE);
+    elsewhere.sql(BLOG);
+    let stranger = App { db: Pool::connect(&elsewhere.url()).await.unwrap(), ..app.clone() };
+    app.cached(async || (app.name_by_reads(1).await, app.name_or_stranger(1).await)).await;
+    stage.assert_refused(&app, async || stranger.name_by_reads(3).await, "for another database").await;
+
+    assert_eq!(stranger.name_or_stranger(3).await, "stranger");
+    elsewhere.sql("INSERT INTO users VALUES (3, 'Cy')");
+    assert_eq!([stranger.name_by_reads(3).await, stranger.name_or_stranger(3).await], ["Cy", "Cy"]);
+    elsewhere.sql("UPDATE users SET name = 'Cyd'");
+    assert_eq!(stranger.name_in_two_statements(3).await.unwrap(), "Cyd");
+}
+
+#[tokio::test]
+async fn declared_reads_are_cached_again_after_a_restart_behind_a_pooler() {
+    let mut stage = Stage::new("");
+    let (_pooler, url) = stage.postgres.pooler();
+    let options: sqlx::postgres::PgConnectOptions = url.parse().unwrap();
+    let db = Pool::connect_with(options.extra_float_digits(None)).await.unwrap();
+    let app = App::new(stage.follower(), db).await;
+    app.cached(async || app.name_in_two_statements(1).await).await.unwrap();
+    stage.postgres.restart();
+    assert_eq!(app.cached(async || app.name_in_two_statements(2).await).await.unwrap(), "Bob");
+}
+
+#[tokio::test]
+async fn a_replica_of_an_unknown_server_is_read_only_for_declared_reads() {
+    let stage = Stage::new(
+        "CREATE ROLE guest LOGIN; GRANT SELECT ON users TO guest; REVOKE EXECUTE ON FUNCTION pg_control_system FROM public",
+    );
+    let replica = stage.postgres.replica(&[]);
+    let db = Pool::connect(&replica.url().replace("test@", "guest@")).await.unwrap();
+    let app = App::new(stage.follower().replica_lag(Duration::from_millis(200)), db).await;
+    app.cached(async || app.name_by_reads(1).await).await;
+    stage.assert_refused(&app, async || app.text(NAME, 1).await, "EXECUTE on `pg_control_system`").await;
 }
 
 #[tokio::test]
@@ -57,7 +94,8 @@ async fn a_replica_is_read_only_if_the_follower_waits_for_it_or_its_lag_is_known
     let db = Pool::connect(&replica.url()).await.unwrap();
     let unlisted = App::new(stage.follower().prefix("unlisted"), db.clone()).await;
     stage.assert_refused(&unlisted, async || unlisted.text(NAME, 1).await, "list it in `replicas`").await;
-    stage.assert_refused(&unlisted, async || unlisted.name_by_reads(1).await, "does not follow").await;
+    assert!(!unlisted.is_hit(unlisted.name_by_reads(1)).await && !unlisted.is_hit(unlisted.name_by_reads(1)).await);
+    assert_eq!(stage.logged("list it in `replicas`"), 2);
 
     let lagging =
         App::new(stage.follower().prefix("lagging").replica_lag(Duration::from_millis(200)), db.clone()).await;
@@ -95,6 +133,18 @@ async fn a_server_that_withholds_the_tree_is_reported_once() {
 }
 
 impl App {
+    #[cacheable(key = "or stranger:<id>", cache = self.cache)]
+    async fn name_or_stranger(&self, id: i64) -> String {
+        self.name_in_two_statements(id).await.unwrap_or_else(|_| "stranger".to_owned())
+    }
+
+    #[cacheable(key = "in two:<id>", reads = [users(id = id)], cache = self.cache)]
+    async fn name_in_two_statements(&self, id: i64) -> sqlx::Result<String> {
+        self.loads.fetch_add(1, SeqCst);
+        let query = format!("SET LOCAL statement_timeout = 5000; SELECT name FROM users WHERE id = {id}");
+        sqlx::Row::try_get(&sqlx::raw_sql(AssertSqlSafe(query)).fetch_one(&self.db).await?, 0)
+    }
+
     #[cacheable(key = "by reads:<id>", reads = [users(id = id)], cache = self.cache)]
     async fn name_by_reads(&self, id: i64) -> String {
         self.select(NAME, id).await

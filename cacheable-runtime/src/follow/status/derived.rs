@@ -8,6 +8,7 @@ use super::FollowStatus;
 use super::view::{Goal, View};
 use crate::follow::dependency::Dependency;
 use crate::follow::record::{Record, Servers, State};
+use crate::inputs::UnfollowedServer;
 
 /// Each dependency adds an eviction to each change of its table. Past this many on one table, new ones read all columns.
 const MAX_WITH_OWN_COLUMNS: usize = 24;
@@ -77,22 +78,20 @@ impl FollowStatus {
         }
     }
 
-    /// Why an eviction could come before the server has the change, or not at all.
-    pub fn why_not_read(&self, server: &Server) -> Option<&'static str> {
+    pub fn why_not_read(&self, server: &Server) -> Option<UnfollowedServer> {
         let view = self.view.read();
-        let Some(record) = &view.last_record else { return Some("no follower has been heard of") };
+        let Some(record) = &view.last_record else { return Some(UnfollowedServer::NoFollower) };
         let is_listed = server.is_replica && record.servers.replicas.contains(&Servers::stamp(&server.run));
-        let is_known_cluster = server.cluster.is_some() && record.servers.cluster.is_some();
         if server.run == record.run() || is_listed {
             None
         } else if !server.is_in_cluster_of(record) {
-            Some("its pool is for another database than the one that is followed")
+            Some(UnfollowedServer::OtherDatabase)
         } else if !server.is_replica {
-            Some("its pool's server is not the one that is followed: it is a copy, or it has just restarted")
-        } else if self.config.replica_lag.is_zero() || !is_known_cluster {
-            Some(
-                "its pool is on a replica that the follower does not wait for: list it in `replicas`, or set `replica_lag`",
-            )
+            Some(UnfollowedServer::CopyOrRestarted)
+        } else if self.config.replica_lag.is_zero() {
+            Some(UnfollowedServer::UnlistedReplica)
+        } else if server.cluster.is_none() || record.servers.cluster.is_none() {
+            Some(UnfollowedServer::UnknownReplica)
         } else {
             None
         }

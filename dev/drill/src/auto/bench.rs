@@ -36,6 +36,21 @@ async fn byline(db: &Pool, id: i64) -> (i64, String) {
     query.bind(id).fetch_one(db).await.expect("a database that runs")
 }
 
+async fn page(db: &Pool, from: i64) -> Vec<(i64, String)> {
+    let query = sqlx::query_as("SELECT id, name FROM users WHERE id >= $1 ORDER BY id LIMIT 1000");
+    query.bind(from).fetch_all(db).await.expect("a database that runs")
+}
+
+#[cacheable(key = "declared page:<from>", reads = [users])]
+async fn declared_page(db: &Pool, from: i64) -> Vec<(i64, String)> {
+    page(db, from).await
+}
+
+#[cacheable(key = "derived page:<from>", reads = auto)]
+async fn derived_page(db: &Pool, from: i64) -> Vec<(i64, String)> {
+    page(db, from).await
+}
+
 #[cacheable(key = "declared user:<id>", reads = [users(id = id)])]
 async fn declared_user(db: &Pool, id: i64) -> (i64, String) {
     user(db, id).await
@@ -142,7 +157,10 @@ pub async fn run() -> anyhow::Result<()> {
         async |_| derived_copy(db, 1).await,
     )
     .await;
+    let case = "a miss, with 1,000 rows";
+    compare(case, 1, async |id| declared_page(db, id).await, async |id| derived_page(db, id).await).await;
     let stats = cache.stats();
+    anyhow::ensure!(stats.unstorable == 0, "some results were not stored");
     let hits =
         ["declared_user", "derived_user", "declared_byline", "derived_byline"].map(|name| stats.function(name).hits);
     anyhow::ensure!(hits == [CALLS as u64; 4], "not every hit was one: {hits:?}");
