@@ -16,6 +16,9 @@ use crate::link::Bare;
 use crate::request::Request;
 use crate::transaction::Holder;
 
+/// In a body with `reads = auto`, `poll_expected` costs more than a row does. So one call takes the rows that have come.
+const ROWS_AT_ONCE: usize = 64;
+
 /// A connection whose statements the cache sees. `&mut Connection` is an executor, in place of `&mut PgConnection`.
 #[derive(Debug)]
 pub struct Connection {
@@ -94,7 +97,7 @@ pub(crate) fn fetch_many<'e, H: BorrowMut<Connection> + Send + 'e>(
     connect: impl Future<Output = sqlx::Result<H>> + Send + 'e,
     request: sqlx::Result<Request>,
 ) -> BoxStream<'e, sqlx::Result<Either<PgQueryResult, PgRow>>> {
-    let mut steps = sqlx_core::try_stream! {
+    let steps = sqlx_core::try_stream! {
         let (mut request, mut holder) = (request?, connect.await?);
         let connection = holder.borrow_mut();
         let running = connection.before(request.sql.as_str(), request.arguments.as_mut()).await;
@@ -109,7 +112,9 @@ pub(crate) fn fetch_many<'e, H: BorrowMut<Connection> + Send + 'e>(
         drop(steps);
         finish(holder, running, outcome).await
     };
-    stream::poll_fn(move |context| poll_expected(context, |context| steps.poll_next_unpin(context))).boxed()
+    let mut chunks = steps.ready_chunks(ROWS_AT_ONCE);
+    let chunks = stream::poll_fn(move |context| poll_expected(context, |context| chunks.poll_next_unpin(context)));
+    chunks.flat_map(stream::iter).boxed()
 }
 
 /// For a future of sqlx that gives no rows.
