@@ -70,8 +70,8 @@ impl Body {
 
     /// Its own, and those of the bodies around it.
     #[cfg(feature = "postgres")]
-    pub fn open_read_sets(&self) -> impl Iterator<Item = &ReadSet> {
-        std::iter::successors(Some(self), |body| body.outer.as_deref()).filter_map(Self::open_read_set)
+    pub fn open_read_sets(self: &Arc<Self>) -> impl Iterator<Item = &ReadSet> {
+        outward(Some(self)).filter_map(|body| body.open_read_set())
     }
 
     #[cfg(feature = "postgres")]
@@ -88,6 +88,11 @@ impl Body {
         let tenants = self.callers_namespace.as_ref().zip(handle.own_namespace());
         self.cache.is_shared && tenants.is_some_and(|(caller, used)| used.names().starts_with(caller.names()))
     }
+}
+
+/// A body, and then each one around it.
+fn outward(innermost: Option<&Arc<Body>>) -> impl Iterator<Item = &Arc<Body>> {
+    std::iter::successors(innermost, |body| body.outer.as_ref())
 }
 
 /// A call that a `Loader` makes.
@@ -203,17 +208,14 @@ impl Context {
         }
     }
 
-    fn bodies(&self) -> impl Iterator<Item = &Body> {
-        std::iter::successors(self.body.as_deref(), |body| body.outer.as_deref())
+    fn bodies(&self) -> impl Iterator<Item = &Arc<Body>> {
+        outward(self.body.as_ref())
     }
 
     /// The body that a statement counts for. A function inside another answers for its own statements if it has `reads`.
     #[cfg(feature = "postgres")]
     pub fn reader() -> Option<Arc<Body>> {
-        Self::with(|context| {
-            let mut bodies = std::iter::successors(context?.body.as_ref(), |body| body.outer.as_ref());
-            bodies.find(|body| body.has_reads).cloned()
-        })
+        Self::with(|context| context?.bodies().find(|body| body.has_reads).cloned())
     }
 
     /// Whether any enclosing body that uses this cache passes the test.
