@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use testkit::process::Process;
+
 use super::*;
 
 /// Gives the port of a proxy that drops the server's notices.
@@ -32,13 +34,26 @@ fn without_notices(port: u16) -> u16 {
     own
 }
 
+/// The same cache, with a pool for a server that has the same tables.
+async fn on_another_server(app: &App) -> (Postgres, App) {
+    let elsewhere = Postgres::with(FOLLOWABLE);
+    elsewhere.sql(BLOG);
+    let db = Pool::connect(&elsewhere.url()).await.unwrap();
+    (elsewhere, App { db, ..app.clone() })
+}
+
+async fn behind_a_pooler(stage: &Stage) -> (Process, App) {
+    let (pooler, url) = stage.postgres.pooler();
+    let options: sqlx::postgres::PgConnectOptions = url.parse().unwrap();
+    let db = Pool::connect_with(options.extra_float_digits(None)).await.unwrap();
+    (pooler, App::new(stage.follower(), db).await)
+}
+
 #[tokio::test]
 async fn a_pool_for_another_database_is_refused_and_its_writes_cost_nothing() {
     let stage = Stage::new("");
     let app = stage.app().await;
-    let elsewhere = Postgres::with(FOLLOWABLE);
-    elsewhere.sql(BLOG);
-    let stranger = App { db: Pool::connect(&elsewhere.url()).await.unwrap(), ..app.clone() };
+    let (_elsewhere, stranger) = on_another_server(&app).await;
     stage.assert_refused(&app, async || stranger.text(NAME, 2).await, "for another database").await;
 
     app.cached(async || app.copy(NAME, 1).await).await;
@@ -50,9 +65,7 @@ async fn a_pool_for_another_database_is_refused_and_its_writes_cost_nothing() {
 async fn declared_reads_are_not_cached_from_another_database() {
     let stage = Stage::new("");
     let app = stage.app().await;
-    let elsewhere = Postgres::with(FOLLOWABLE);
-    elsewhere.sql(BLOG);
-    let stranger = App { db: Pool::connect(&elsewhere.url()).await.unwrap(), ..app.clone() };
+    let (elsewhere, stranger) = on_another_server(&app).await;
     app.cached(async || (app.name_by_reads(1).await, app.name_or_stranger(1).await)).await;
     stage.assert_refused(&app, async || stranger.name_by_reads(3).await, "for another database").await;
 
@@ -66,10 +79,7 @@ async fn declared_reads_are_not_cached_from_another_database() {
 #[tokio::test]
 async fn declared_reads_are_cached_again_after_a_restart_behind_a_pooler() {
     let mut stage = Stage::new("");
-    let (_pooler, url) = stage.postgres.pooler();
-    let options: sqlx::postgres::PgConnectOptions = url.parse().unwrap();
-    let db = Pool::connect_with(options.extra_float_digits(None)).await.unwrap();
-    let app = App::new(stage.follower(), db).await;
+    let (_pooler, app) = behind_a_pooler(&stage).await;
     app.cached(async || app.name_in_two_statements(1).await).await.unwrap();
     stage.postgres.restart();
     assert_eq!(app.cached(async || app.name_in_two_statements(2).await).await.unwrap(), "Bob");
@@ -94,6 +104,10 @@ async fn a_replica_is_read_only_if_the_follower_waits_for_it_or_its_lag_is_known
     let db = Pool::connect(&replica.url()).await.unwrap();
     let unlisted = App::new(stage.follower().prefix("unlisted"), db.clone()).await;
     stage.assert_refused(&unlisted, async || unlisted.text(NAME, 1).await, "list it in `replicas`").await;
+    until("declared reads are refused too", async || {
+        !unlisted.is_hit(unlisted.name_by_reads(1)).await && stage.logged("list it in `replicas`") > 1
+    })
+    .await;
     assert!(!unlisted.is_hit(unlisted.name_by_reads(1)).await && !unlisted.is_hit(unlisted.name_by_reads(1)).await);
     assert_eq!(stage.logged("list it in `replicas`"), 2);
 
@@ -113,10 +127,7 @@ async fn a_replica_is_read_only_if_the_follower_waits_for_it_or_its_lag_is_known
 #[tokio::test]
 async fn the_analysis_goes_through_a_pooler() {
     let stage = Stage::new("");
-    let (_pooler, url) = stage.postgres.pooler();
-    let options: sqlx::postgres::PgConnectOptions = url.parse().unwrap();
-    let db = Pool::connect_with(options.extra_float_digits(None)).await.unwrap();
-    let app = App::new(stage.follower(), db).await;
+    let (_pooler, app) = behind_a_pooler(&stage).await;
     app.cached(async || app.unprepared().await).await;
     app.run("UPDATE users SET name = 'Ava'").await;
     assert_eq!(app.unprepared().await, "Ava");
